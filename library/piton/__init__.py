@@ -1,0 +1,1 @@
+"""Crash-safe checkpoints for training jobs."""

@@ -1,0 +1,1 @@
+"""The TrainingJob operator. Nothing here is a public API."""

@@ -1,0 +1,85 @@
+"""A listing of a directory tree."""
+
+import os
+import stat
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from piton.errors import DiskError
+
+MAX_DEPTH = 64
+MAX_ENTRIES = 1_000_000
+PRIVATE_NAMES = frozenset({".piton", "lost+found"})
+"""Top-level names that are never the trainer's."""
+
+
+class Entry(NamedTuple):
+    kind: Literal["file", "dir", "link"]
+    size: int
+    mtime_ns: int
+    mode: int = 0o644
+    inode: int = 0
+    ctime_ns: int = 0
+    target: str | None = None
+    node: int = 0
+    """The rank whose disk has it, in a tree that unites several nodes."""
+
+    @property
+    def version(self) -> tuple[object, ...]:
+        """Differs after a write. Leaves out ctime, which hard links move too."""
+        if self.kind == "dir":
+            return (self.kind,)
+        return (self.kind, self.size, self.mtime_ns, self.mode, self.inode, self.target)
+
+
+Tree = dict[str, Entry]
+"""By path relative to the root, with `/`. Directories are listed too."""
+
+
+def describe(path: str | Path) -> Entry | None:
+    """None for what is absent, and for sockets, pipes and devices. Links are not followed."""
+    try:
+        found = os.lstat(path)
+        target = os.readlink(path) if stat.S_ISLNK(found.st_mode) else None
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    facts = (found.st_mtime_ns, found.st_mode & 0o777, found.st_ino, found.st_ctime_ns)
+    if stat.S_ISREG(found.st_mode):
+        return Entry("file", found.st_size, *facts)
+    if stat.S_ISDIR(found.st_mode):
+        return Entry("dir", 0, *facts)
+    return None if target is None else Entry("link", 0, *facts, target)
+
+
+def scan(root: Path) -> Tree:
+    """What vanishes during the scan is left out; what cannot be read raises DiskError."""
+    tree: Tree = {}
+    folders = [""]
+    while folders:
+        folder = folders.pop()
+        try:
+            found = _list(f"{root}/{folder}")
+        except OSError as error:
+            raise DiskError(
+                f"cannot list {root / folder}: {error.strerror}; run Piton as the trainer's user"
+            ) from error
+        for name, entry in found:
+            if not folder and name in PRIVATE_NAMES:
+                continue
+            tree[folder + name] = entry
+            if entry.kind == "dir":
+                folders.append(f"{folder}{name}/")
+        if len(tree) > MAX_ENTRIES or folder.count("/") > MAX_DEPTH:
+            raise DiskError(
+                f"{root} has over {MAX_ENTRIES:,} entries or {MAX_DEPTH} levels; "
+                "move what need not be stored out of it"
+            )
+    return tree
+
+
+def _list(folder: str) -> list[tuple[str, Entry]]:
+    try:
+        names = os.listdir(folder)
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    return [(name, entry) for name in names if (entry := describe(folder + name))]

@@ -1,0 +1,89 @@
+"""What a layout is asked, and what it answers."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, Protocol
+
+from piton_sidecar.disk.tree import Entry
+
+TrainerState = Literal["running", "succeeded", "gone"]
+"""`gone`: killed, failed, or unknown. `succeeded`: exited 0, on every node."""
+
+Shape = tuple[str, ...]
+"""What one save looked like. Opaque outside this package; stored with each checkpoint."""
+
+
+class Evidence(Protocol):
+    """A checkpoint directory at one moment."""
+
+    @property
+    def tree(self) -> Mapping[str, Entry]: ...
+
+    def read(self, path: str, limit: int) -> bytes | None:
+        """None if it is absent, larger than `limit`, or on another node."""
+
+    def flaw(self, path: str) -> str | None:
+        """Why the file is not whole: cut off, unreadable, or open for writing."""
+
+    def facts(self, path: str) -> Mapping[str, float]:
+        """Plain numbers that the file states about itself, such as `global_step`."""
+
+    def quiet_seconds(self, path: str) -> float:
+        """For how long it has been seen unchanged, while the trainer was running."""
+
+
+@dataclass(frozen=True)
+class Context:
+    trainer: TrainerState
+    history: Sequence[Shape] = ()
+    """Shapes of the last few commits, oldest first."""
+    stored: Mapping[str, Mapping[str, Entry]] = field(default_factory=dict)
+    """Checkpoints that were committed from this disk or restored to it, by name, as they were."""
+    nodes: int = 1
+    """Above 1, the tree unites this many disks, and `Entry.node` tells them apart."""
+    trainer_root: str = ""
+    """The directory as the trainer names it, for absolute paths in pointers."""
+
+
+@dataclass(frozen=True)
+class Pointer:
+    """A file or a link, made for one checkpoint, that leads the framework to it."""
+
+    content: bytes = b""
+    target: str | None = None
+
+
+@dataclass(frozen=True)
+class Unit:
+    """One checkpoint on disk, complete or not."""
+
+    name: str
+    paths: frozenset[str]
+    """Its files, links and directories. No temporary names, and no other unit's paths."""
+    problems: tuple[str, ...] = ()
+    """Why it must not be committed yet. Empty when it is complete."""
+    step: int | None = None
+    metrics: Mapping[str, float] = field(default_factory=dict)
+    needs: tuple[str, ...] = ()
+    """Names of other units that the framework needs beside this one."""
+    pointers: Mapping[str, Pointer] = field(default_factory=dict)
+    shape: Shape = ()
+    recheck_in: float | None = None
+    """Seconds after which the verdict may change with no change on disk."""
+
+
+@dataclass(frozen=True)
+class Survey:
+    """Every path in the tree is a unit's, or loose, or a log, or a pointer, or temporary."""
+
+    layout: str
+    units: Sequence[Unit] = ()
+    """In the order of saving; the last is the one to resume from, if it is complete."""
+    loose: frozenset[str] = frozenset()
+    """Outside any checkpoint, and restored with the newest: a final model, a config."""
+    logs: frozenset[str] = frozenset()
+    """Growing files, which are mirrored and never restored."""
+    pointers: frozenset[str] = frozenset()
+    """The trainer's own pointer files, which are never stored as they are."""
+    caveat: str | None = None
+    """Set when completeness rests on a heuristic; says so, and how to declare a marker."""

@@ -2,6 +2,7 @@
 
 import os
 import stat
+from collections.abc import Callable
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -51,12 +52,16 @@ def describe(path: str | Path) -> Entry | None:
     return None if target is None else Entry("link", 0, *facts, target)
 
 
-def scan(root: Path) -> Tree:
-    """What vanishes during the scan is left out; what cannot be read raises DiskError."""
+def scan(root: Path, on_folder: Callable[[str], None] = lambda folder: None) -> Tree:
+    """What vanishes during the scan is left out; what cannot be read raises DiskError.
+
+    `on_folder` is called just before each folder is listed.
+    """
     tree: Tree = {}
     folders = [""]
     while folders:
         folder = folders.pop()
+        on_folder(folder)
         try:
             found = _list(f"{root}/{folder}")
         except OSError as error:

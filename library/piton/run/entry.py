@@ -1,0 +1,150 @@
+"""A journal entry: the whole state of a run."""
+
+import json
+from typing import Annotated, Literal, TypeVar
+
+from pydantic import (
+    AfterValidator,
+    AwareDatetime,
+    BaseModel,
+    ConfigDict,
+    Field,
+    ValidationError,
+)
+
+from piton.errors import DamagedError, NewerFormatError
+from piton.run.names import ID_PATTERN, escape
+
+FORMAT = 1
+MAX_RECORD_BYTES = 64 << 20
+"""For any JSON object in a run: some 150,000 checkpoints, or 200,000 files in one."""
+
+
+def _printable(text: str) -> str:
+    return text if text.isprintable() else escape(text)
+
+
+Count = Annotated[int, Field(ge=0, lt=2**63)]
+Id = Annotated[str, Field(pattern=ID_PATTERN)]
+Text = Annotated[str, Field(max_length=12288), AfterValidator(_printable)]
+Token = Annotated[str, Field(pattern=r"^[0-9a-f]{1,64}$")]
+ManifestKey = Annotated[str, Field(pattern=rf"^manifests/{ID_PATTERN[1:-1]}/[0-9a-f]{{32}}\.json$")]
+State = Literal["held", "released", "finished"]
+
+
+class Record(BaseModel):
+    """JSON in a run. Unknown members are ignored; one that matters raises the format number."""
+
+    model_config = ConfigDict(allow_inf_nan=False, defer_build=True, frozen=True)
+
+    def encode(self) -> bytes:
+        return self.model_dump_json(exclude_none=True).encode()
+
+
+R = TypeVar("R", bound=Record)
+
+
+def decode(model: type[R], data: bytes, where: str) -> R:
+    try:
+        return model.model_validate_json(data)
+    except ValidationError as error:
+        _refuse_newer(data, where)
+        fault = error.errors()[0]
+        field = escape(".".join(map(str, fault["loc"])))[:200] or "its JSON"
+        raise DamagedError(f"{where} is damaged: {field}: {fault['msg']}") from None
+
+
+def _refuse_newer(data: bytes, where: str) -> None:
+    try:
+        version = json.loads(data)["format"]
+    except (ValueError, LookupError, TypeError, RecursionError):
+        return
+    if isinstance(version, int) and version > FORMAT:
+        raise NewerFormatError(
+            f"{where} has format {version}, and this release reads up to {FORMAT}; upgrade Piton"
+        )
+
+
+class Checkpoint(Record):
+    id: Id
+    name: Text
+    """Escaped as paths are."""
+    manifest: ManifestKey
+    bytes: Count
+    time: AwareDatetime
+    step: Count | None = None
+    metrics: dict[Text, float] = {}
+    needs: tuple[Id, ...] = ()
+    """Checkpoints that are restored beside this one."""
+
+
+class LooseFiles(Record):
+    """The files outside any checkpoint."""
+
+    manifest: ManifestKey
+    ids: tuple[Id, ...]
+    """Every folder under `files/` that the manifest uses, and the manifest's own id."""
+
+
+class Holder(Record):
+    name: Text
+    """For people: a pod, or a host and a process."""
+    token: Token
+    """Unique to the holder, so that no rival writes the same bytes."""
+    lease: float = Field(gt=0, le=86400)
+    job: Text | None = None
+    attempt: Text | None = None
+    attempt_number: Count | None = None
+
+
+class Start(Record):
+    """What all nodes are to restore."""
+
+    number: Count
+    """Rises each time that damage forces another choice."""
+    kind: Literal["fresh", "resume", "init"]
+    checkpoint: Id | None = None
+
+
+class Round(Record):
+    """Node 0's request for the other nodes' shares of one checkpoint."""
+
+    id: Id
+    name: Text | None = None
+    """None asks for the files outside checkpoints."""
+    layout: Text
+    stage: Literal["offer", "send"]
+
+
+class Group(Record):
+    nodes: int = Field(ge=2, le=4096)
+    start: Start | None = None
+    round: Round | None = None
+
+
+class Entry(Record):
+    format: Literal[1] = 1
+    sequence: int = Field(ge=1, lt=10**11)
+    epoch: int = Field(ge=1, lt=10**11)
+    """Rises with each taking of the lock."""
+    generation: str = Field(pattern=r"^[0-9]{6,12}-[0-9a-f]{1,32}$")
+    """Changes with each restore."""
+    state: State
+    holder: Holder
+    ready: bool = False
+    """The generation's restore is done on every node."""
+    checkpoints: tuple[Checkpoint, ...] = ()
+    """Oldest first. A restore takes the last."""
+    files: LooseFiles | None = None
+    group: Group | None = None
+
+    @property
+    def newest(self) -> Checkpoint | None:
+        return self.checkpoints[-1] if self.checkpoints else None
+
+    def find(self, checkpoint_id: str | None) -> Checkpoint | None:
+        return next((each for each in self.checkpoints if each.id == checkpoint_id), None)
+
+    def ids(self) -> set[str]:
+        """All that a restore from this entry can read."""
+        return {each.id for each in self.checkpoints} | set(self.files.ids if self.files else ())

@@ -1,0 +1,110 @@
+"""The numbered entries that decide a run's state. A number can be taken only once."""
+
+import re
+from contextlib import suppress
+
+from piton.errors import AlreadyExistsError, DamagedError, NotFoundError, StoreError
+from piton.run.entry import MAX_RECORD_BYTES, Entry, decode
+from piton.run.names import epoch_of
+from piton.store import Store
+
+READABLE_ENTRIES = 8
+"""Older ones are blanked. These few let a person step back from a damaged entry."""
+
+# Keys count down from here, so that the first key of a listing is the newest entry.
+_TOP = 10**12 - 1
+_KEY = re.compile(r"journal/(9\d{11})\.json")
+
+
+def entry_key(sequence: int) -> str:
+    return f"journal/{_TOP - sequence}.json"
+
+
+class Journal:
+    def __init__(self, store: Store, *, fenced: bool = True) -> None:
+        self.store = store
+        self._fenced = fenced
+
+    def newest(self) -> Entry | None:
+        """None only when the store has said that the run is empty."""
+        sequence = self._newest_sequence()
+        if sequence is None and self._has_manifests():
+            # A first writer may have started between the two listings.
+            sequence = self._newest_sequence()
+            if sequence is None:
+                raise DamagedError(
+                    f"{self.store.url} has manifests but no journal; "
+                    "put its journal/ back, or use a new URL"
+                )
+        while sequence is not None:
+            if entry := self._read(sequence):
+                return entry
+            blank, sequence = sequence, self._newest_sequence()
+            if sequence == blank:
+                raise DamagedError(f"{self._where(blank)} is empty; {_STEP_BACK}")
+        return None
+
+    def after(self, entry: Entry | None) -> Entry | None:
+        """The newest entry if it is later than `entry`. One request when there is none."""
+        if entry is None:
+            return None if self._newest_sequence() is None else self.newest()
+        try:
+            self.store.get(entry_key(entry.sequence + 1), limit=MAX_RECORD_BYTES)
+        except NotFoundError:
+            return None
+        return self.newest()
+
+    def append(self, entry: Entry) -> bool:
+        """False when the number is another's. After a StoreError, repeat the same call."""
+        key, data = entry_key(entry.sequence), entry.encode()
+        try:
+            self.put_once(key, data)
+        except AlreadyExistsError:
+            return False
+        return True
+
+    def put_once(self, key: str, data: bytes) -> None:
+        """Put if absent. Meeting the same bytes is success: a reply was lost."""
+        try:
+            if not self._fenced:
+                with suppress(NotFoundError):
+                    self.store.stat(key)
+                    raise AlreadyExistsError(f"{self.store.url}/{key} exists")
+            self.store.put(key, data, if_absent=self._fenced)
+        except AlreadyExistsError:
+            if self.store.get(key, limit=MAX_RECORD_BYTES) != data:
+                raise
+
+    def blank_behind(self, entry: Entry) -> None:
+        """Never a delete: a paused writer could take the freed number, and think it committed."""
+        if entry.sequence > READABLE_ENTRIES:
+            with suppress(StoreError):  # An entry left whole costs only its bytes.
+                self.store.put(entry_key(entry.sequence - READABLE_ENTRIES), b"")
+
+    def _newest_sequence(self) -> int | None:
+        first = [info.key for info in self.store.list("journal/9", limit=1)]
+        if first and not _KEY.fullmatch(first[0]):
+            first = [info.key for info in self.store.list("journal/9")]
+        found = next(filter(None, map(_KEY.fullmatch, first)), None)
+        return _TOP - int(found[1]) if found else None
+
+    def _has_manifests(self) -> bool:
+        return any(epoch_of(name.rstrip("/")) for name in self.store.children("manifests/"))
+
+    def _read(self, sequence: int) -> Entry | None:
+        data = self.store.get(entry_key(sequence), limit=MAX_RECORD_BYTES)
+        if not data:
+            return None
+        try:
+            entry = decode(Entry, data, self._where(sequence))
+        except DamagedError as error:
+            raise DamagedError(f"{error}; {_STEP_BACK}") from None
+        if entry.sequence != sequence:
+            raise DamagedError(f"{self._where(sequence)} has another's number; {_STEP_BACK}")
+        return entry
+
+    def _where(self, sequence: int) -> str:
+        return f"{self.store.url}/{entry_key(sequence)}"
+
+
+_STEP_BACK = "stop all writers, then delete that object to return to the entry before it"

@@ -1,0 +1,155 @@
+"""The list of a checkpoint's files. What comes from the bucket is checked before it is used."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Literal, Self
+
+import xxhash
+from pydantic import Field, model_validator
+
+from piton.errors import DamagedError, DiskError
+from piton.run.entry import MAX_RECORD_BYTES, Checkpoint, LooseFiles, Record, decode
+from piton.run.names import escape, link_stays_inside, parents, stays_inside, unescape
+from piton.store import Content, Store, Stored
+
+MAX_FILE_BYTES = 5 << 40
+MAX_PARTS = 10_000
+
+
+@dataclass(frozen=True, slots=True)
+class FileRecord:
+    path: str
+    kind: Literal["file", "dir", "link"]
+    mode: int
+    mtime_ns: int
+    key: str = ""
+    content: Content | None = None
+    target: str | None = None
+    pointer: bool = False
+    """Leads the framework to the checkpoint, so it is restored last."""
+    node: int = 0
+
+    @property
+    def size(self) -> int:
+        return self.content.size if self.content else 0
+
+    @property
+    def stored(self) -> Stored | None:
+        return Stored(self.key, self.content) if self.content else None
+
+
+class Item(Record):
+    """A FileRecord as the bucket holds it."""
+
+    path: str
+    kind: Literal["file", "dir", "link"] = "file"
+    mode: int = Field(ge=0, le=0o777)
+    mtime_ns: int = Field(gt=-(2**63), lt=2**63)
+    key: str | None = None
+    size: int = Field(0, ge=0, le=MAX_FILE_BYTES)
+    part_size: int = Field(0, ge=0, le=MAX_FILE_BYTES)
+    parts: tuple[Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")], ...] = Field(
+        (), max_length=MAX_PARTS
+    )
+    target: str | None = None
+    pointer: bool = False
+    node: int = Field(0, ge=0, lt=4096)
+
+    @model_validator(mode="after")
+    def _is_harmless(self) -> Self:
+        path, shown = unescape(self.path), ascii(self.path[:200])
+        if not stays_inside(path):
+            raise ValueError(f"the path {shown} leaves the directory")
+        if self.kind == "link" and not link_stays_inside(path, unescape(self.target or "")):
+            raise ValueError(f"the link {shown} leads out of the directory")
+        if self.kind == "file":
+            key = self.key or ""
+            if not (key.startswith(("checkpoints/", "files/")) and stays_inside(key)):
+                raise ValueError(f"the key of {shown} is outside the run")
+            if len(self.parts) != -(-self.size // max(self.part_size, 1)):
+                raise ValueError(f"the size of {shown} does not fit its parts")
+        return self
+
+    @classmethod
+    def of(cls, file: FileRecord) -> Self:
+        content = file.content or Content(0, 0, ())
+        return cls(
+            path=escape(file.path),
+            kind=file.kind,
+            mode=file.mode,
+            mtime_ns=file.mtime_ns,
+            key=file.key or None,
+            size=content.size,
+            part_size=content.part_size,
+            parts=content.parts,
+            target=file.target and escape(file.target),
+            pointer=file.pointer,
+            node=file.node,
+        )
+
+    def record(self) -> FileRecord:
+        return FileRecord(
+            path=unescape(self.path),
+            kind=self.kind,
+            mode=self.mode,
+            mtime_ns=self.mtime_ns,
+            key=self.key or "",
+            content=Content(self.size, self.part_size, self.parts) if self.kind == "file" else None,
+            target=unescape(self.target or "") if self.kind == "link" else None,
+            pointer=self.pointer,
+            node=self.node,
+        )
+
+
+class Manifest(Record):
+    format: Literal[1]
+    shape: tuple[str, ...] = ()
+    """What the save looked like, for judging later ones. Escaped as paths are."""
+    files: tuple[Item, ...]
+
+    @model_validator(mode="after")
+    def _is_a_tree(self) -> Self:
+        records = self.records()
+        if len(overlay([], records)) != len(records):
+            raise ValueError("a path is listed twice, or lies below a file or a link")
+        return self
+
+    def records(self) -> list[FileRecord]:
+        return [item.record() for item in self.files]
+
+
+def overlay(lower: Iterable[FileRecord], upper: Iterable[FileRecord]) -> list[FileRecord]:
+    """One tree from two, without what cannot exist beside the upper one."""
+    top = {file.path: file for file in upper}
+    folders = {parent for path in top for parent in parents(path)}
+    merged = {
+        file.path: file for file in lower if file.kind == "dir" or file.path not in folders
+    } | top
+    leaves = {path for path, file in merged.items() if file.kind != "dir"}
+    return [file for path, file in sorted(merged.items()) if leaves.isdisjoint(parents(path))]
+
+
+def store_manifest(
+    store: Store, owner_id: str, files: Sequence[FileRecord], shape: Sequence[str] = ()
+) -> str:
+    """The key ends in the digest, so it vouches for the bytes and is never rewritten."""
+    items = tuple(Item.of(file) for file in sorted(files, key=lambda file: file.path))
+    manifest = Manifest(format=1, shape=tuple(map(escape, shape)), files=items)
+    data = manifest.model_dump_json(exclude_defaults=True).encode()
+    if len(data) > MAX_RECORD_BYTES:
+        raise DiskError(f"{owner_id} has too many files ({len(files):,}); pack the small ones")
+    key = f"manifests/{owner_id}/{xxhash.xxh3_128_hexdigest(data)}.json"
+    store.put(key, data)
+    return key
+
+
+def load_manifest(store: Store, owner: Checkpoint | LooseFiles) -> Manifest:
+    where = f"{store.url}/{owner.manifest}"
+    data = store.get(owner.manifest, limit=MAX_RECORD_BYTES)
+    if not owner.manifest.endswith(f"/{xxhash.xxh3_128_hexdigest(data)}.json"):
+        raise DamagedError(f"{where} is damaged: its bytes differ from the digest in its name")
+    return decode(Manifest, data, where)
+
+
+def load_files(store: Store, owner: Checkpoint | LooseFiles) -> list[FileRecord]:
+    return load_manifest(store, owner).records()

@@ -1,0 +1,45 @@
+"""Which checkpoints stay."""
+
+from collections.abc import Sequence
+
+from piton.config import Best, Keep
+from piton.run.entry import Checkpoint
+
+
+def retained(checkpoints: Sequence[Checkpoint], keep: Keep | None) -> tuple[Checkpoint, ...]:
+    """Those that any rule keeps, the newest, and what they need, in their order."""
+    if keep is None or blind_spot(checkpoints, keep):
+        return tuple(checkpoints)
+    kept = list(checkpoints[-(keep.last or 1) :])
+    if keep.best:
+        kept += ranked(checkpoints, keep.best)[: keep.best.count]
+    if keep.every_steps:
+        milestones: dict[int, Checkpoint] = {}
+        for each in checkpoints:
+            if each.step is not None and each.step >= keep.every_steps:
+                milestones.setdefault(each.step // keep.every_steps, each)
+        kept += milestones.values()
+    ids = {each.id for each in kept} | {needed for each in kept for needed in each.needs}
+    return tuple(each for each in checkpoints if each.id in ids)
+
+
+def ranked(checkpoints: Sequence[Checkpoint], best: Best) -> list[Checkpoint]:
+    """Those that have the metric, best first. Of equals, the earlier."""
+    sign = 1 if best.mode == "min" else -1
+    scored = [each for each in checkpoints if best.metric in each.metrics]
+    return sorted(scored, key=lambda each: sign * each.metrics[best.metric])
+
+
+def blind_spot(checkpoints: Sequence[Checkpoint], keep: Keep | None) -> str | None:
+    """Why a rule cannot be applied. A misspelt metric must not cost the best checkpoint."""
+    if keep is None or not checkpoints:
+        return None
+    if keep.best and not ranked(checkpoints, keep.best):
+        known = ", ".join(sorted({name for each in checkpoints for name in each.metrics}))
+        return (
+            f"no checkpoint has the metric {keep.best.metric!r} (they have: {known or 'none'}), "
+            "so nothing is deleted; correct keep.best.metric"
+        )
+    if keep.every_steps and all(each.step is None for each in checkpoints):
+        return "no checkpoint has a step, so nothing is deleted; remove keep.everySteps"
+    return None

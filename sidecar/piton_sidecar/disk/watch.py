@@ -1,0 +1,114 @@
+"""An up-to-date listing of a directory. Scanning is the truth; inotify only makes it prompt."""
+
+import os
+import select
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from inotify_simple import INotify, flags
+
+from piton_sidecar.disk.tree import PRIVATE_NAMES, Tree, describe, scan
+from piton_sidecar.disk.writers import is_local
+
+_EVENTS = (
+    flags.ATTRIB
+    | flags.CLOSE_WRITE
+    | flags.CREATE
+    | flags.DELETE
+    | flags.DELETE_SELF
+    | flags.MODIFY
+    | flags.MOVE_SELF
+    | flags.MOVED_FROM
+    | flags.MOVED_TO
+    | flags.DONT_FOLLOW
+)
+_NEEDS_A_SCAN = flags.ISDIR | flags.Q_OVERFLOW | flags.DELETE_SELF | flags.MOVE_SELF
+_GATHER_SECONDS = 0.02
+
+
+class Watcher:
+    """For one thread, except `wake`."""
+
+    def __init__(self, root: Path, *, events: bool = True) -> None:
+        self.root = root
+        self._tree: Tree = {}
+        self._folders: dict[int, str] = {}
+        self._scan_due = 0.0
+        self._work_seconds = 0.0
+        self._sees_all = False
+        self._alarm = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+        self._inotify: INotify | None = None
+        if events:
+            with suppress(OSError):  # The user's instances may be used up.
+                self._inotify = INotify(nonblocking=True)
+
+    def tree(self, *, fresh: bool = False) -> Tree:
+        """The same object as last time if nothing was written, closed or removed."""
+        started = time.monotonic()
+        events = self._inotify.read(timeout=0) if self._inotify else []
+        if fresh or started >= self._scan_due or any(e.mask & _NEEDS_A_SCAN for e in events):
+            self._scan(keep_if_equal=not events)
+        elif events:
+            self._refresh({self._folders.get(e.wd, "") + e.name for e in events if e.name})
+        self._work_seconds = time.monotonic() - started
+        return self._tree
+
+    def wait(self, timeout: float) -> None:
+        """Return when `tree` may have news, on `wake`, or after `timeout` seconds."""
+        timeout = max(0.0, min(timeout, self._scan_due - time.monotonic()))
+        sources = [self._alarm, *([self._inotify.fileno()] if self._inotify else [])]
+        ready, _, _ = select.select(sources, [], [], timeout)
+        if ready and self._alarm not in ready:
+            # A save is a burst of events: take them in batches, and leave the CPU to the trainer.
+            pause = min(1.0, max(_GATHER_SECONDS, 4 * self._work_seconds))
+            select.select([self._alarm], [], [], pause)
+        with suppress(BlockingIOError):
+            os.eventfd_read(self._alarm)
+
+    def wake(self) -> None:
+        os.eventfd_write(self._alarm, 1)
+
+    def close(self) -> None:
+        if self._inotify:
+            self._inotify.close()
+            self._inotify = None
+
+    def __del__(self) -> None:
+        # Not in `close`: another thread may still call `wake`.
+        os.close(self._alarm)
+
+    def _scan(self, *, keep_if_equal: bool) -> None:
+        started = time.thread_time()
+        self._scan_due = 0.0
+        self._sees_all = self._inotify is not None and is_local(self.root)
+        self._folders = {}
+        tree = scan(self.root, self._watch)
+        if not (keep_if_equal and tree == self._tree):
+            self._tree = tree
+        # Idle scans take 0.2% of a core where events are dependable, and 5% where they are not.
+        cost = time.thread_time() - started
+        pause = max(10.0, 500 * cost) if self._sees_all else max(0.5, 20 * cost)
+        self._scan_due = time.monotonic() + pause
+
+    def _watch(self, folder: str) -> None:
+        if self._inotify:
+            try:
+                self._folders[self._inotify.add_watch(f"{self.root}/{folder}", _EVENTS)] = folder
+            except OSError:
+                self._sees_all = False
+
+    def _refresh(self, paths: set[str]) -> None:
+        tree = dict(self._tree)
+        folders = {os.path.dirname(path) for path in paths} - {""}
+        for path in (paths | folders) - PRIVATE_NAMES:
+            try:
+                entry = describe(self.root / path)
+            except OSError:
+                self._scan(keep_if_equal=False)
+                return
+            if entry:
+                tree[path] = entry
+            else:
+                tree.pop(path, None)
+        self._tree = tree

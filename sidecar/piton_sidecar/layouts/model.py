@@ -1,16 +1,48 @@
 """What a layout is asked, and what it answers."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, Protocol
+from typing import Literal, NamedTuple, Protocol, TypeVar
 
 from piton_sidecar.disk.tree import Entry
 
-TrainerState = Literal["running", "succeeded", "gone"]
-"""`gone`: killed, failed, or unknown. `succeeded`: exited 0, on every node."""
+TrainerState = Literal["running", "succeeded", "gone", "unwatched"]
+"""`succeeded`: exited 0 undisturbed, on every node. `gone`: ended in any other way.
+`unwatched`: someone hands over a directory at rest, and nothing is known of its trainer."""
+
+T = TypeVar("T")
 
 Shape = tuple[str, ...]
 """What one save looked like. Opaque outside this package; stored with each checkpoint."""
+
+
+class Contents(NamedTuple):
+    """What a look inside a file showed."""
+
+    flaw: str | None = None
+    checked: bool = False
+    """Its format is one in which a cut would have shown."""
+    facts: Mapping[str, float] = {}
+    """Plain numbers that it states about itself, such as `global_step`."""
+    mentions: frozenset[str] = frozenset()
+    """Base names of the shards and checkpoints to which it refers."""
+
+
+class Version(NamedTuple):
+    mtime_ns: int
+    size: int
+    quiet_seconds: float
+
+
+class Past(NamedTuple):
+    """What was seen of a path while watching."""
+
+    first: Version | None = None
+    """As it was first written."""
+    replaced: Sequence[Version] = ()
+    """The last few versions that were whole and then written anew."""
+    restless: bool = False
+    """A text file that keeps changing between saves."""
 
 
 class Evidence(Protocol):
@@ -19,17 +51,27 @@ class Evidence(Protocol):
     @property
     def tree(self) -> Mapping[str, Entry]: ...
 
-    def read(self, path: str, limit: int) -> bytes | None:
-        """None if it is absent, larger than `limit`, or on another node."""
+    def parse(self, path: str, parser: Callable[[bytes], T]) -> T | None:
+        """None if it is absent, too large, malformed, or on another node."""
+
+    def contents(self, path: str) -> Contents: ...
 
     def flaw(self, path: str) -> str | None:
         """Why the file is not whole: cut off, unreadable, or open for writing."""
 
-    def facts(self, path: str) -> Mapping[str, float]:
-        """Plain numbers that the file states about itself, such as `global_step`."""
-
     def quiet_seconds(self, path: str) -> float:
         """For how long it has been seen unchanged, while the trainer was running."""
+
+    def past(self, path: str) -> Past: ...
+
+
+class Problem(NamedTuple):
+    """A reason not to commit yet."""
+
+    text: str
+    recheck_in: float | None = None
+    elsewhere: bool = False
+    """Another node's share could settle it."""
 
 
 @dataclass(frozen=True)
@@ -58,6 +100,7 @@ class Unit:
     """One checkpoint on disk, complete or not."""
 
     name: str
+    """The path to resume from: a directory, a file, a prefix, or `.` for fixed names."""
     paths: frozenset[str]
     """Its files, links and directories. No temporary names, and no other unit's paths."""
     problems: tuple[str, ...] = ()
@@ -70,6 +113,8 @@ class Unit:
     shape: Shape = ()
     recheck_in: float | None = None
     """Seconds after which the verdict may change with no change on disk."""
+    lacks_only_shares: bool = False
+    """It is incomplete, but only for want of files that other nodes may have."""
 
 
 @dataclass(frozen=True)
@@ -87,3 +132,5 @@ class Survey:
     """The trainer's own pointer files, which are never stored as they are."""
     caveat: str | None = None
     """Set when completeness rests on a heuristic; says so, and how to declare a marker."""
+    recheck_in: float | None = None
+    """Set while a loose file is open for writing, since closing it changes no listing."""

@@ -1,0 +1,77 @@
+"""Checks of zip files: torch's, Keras's, Stable-Baselines3's and NumPy's."""
+
+import io
+import struct
+import zipfile
+import zlib
+from typing import IO
+
+from piton_sidecar.layouts import pickles
+from piton_sidecar.layouts.model import Contents
+
+_END = b"PK\x05\x06"
+_END_SIZE = 22
+_MAX_DIRECTORY = 8 << 20
+_MAX_PICKLE = 16 << 20
+_TORCH_RECORDS = {
+    "version",
+    "byteorder",
+    ".data/serialization_id",
+    ".format_version",
+    ".storage_alignment",
+}
+_CUT = Contents("is cut off: the zip has no end record", checked=True)
+
+
+def check_zip(file: IO[bytes], size: int, name: str) -> Contents:
+    file.seek(max(0, size - _END_SIZE - 0xFFFF))
+    tail = file.read(_END_SIZE + 0xFFFF)
+    _, found, end = tail.rpartition(_END)
+    if not found or len(end) < _END_SIZE - len(_END):
+        return _CUT
+    directory_size, _, comment_size = struct.unpack_from("<IIH", end, 8)
+    if len(end) != _END_SIZE - len(_END) + comment_size:
+        return _CUT
+    if (zip64 := tail.rfind(b"PK\x06\x06", -(len(end) + 80))) >= 0:
+        directory_size = int.from_bytes(tail[zip64 + 40 : zip64 + 48], "little")
+    if directory_size > _MAX_DIRECTORY:
+        return Contents(checked=True)
+    try:
+        with zipfile.ZipFile(file) as archive:
+            # A cut at the end of a nested zip leaves that zip's directory, with shifted offsets.
+            if min((m.header_offset for m in archive.infolist()), default=size - _END_SIZE) != 0:
+                return _CUT
+            return _check_members(archive, name)
+    except (zipfile.BadZipFile, zlib.error, ValueError, EOFError, RuntimeError, struct.error):
+        return Contents("is damaged: the zip's directory does not lead to its members", True)
+
+
+def _check_members(archive: zipfile.ZipFile, name: str) -> Contents:
+    """An exception during a save closes the zip properly, without the remaining members."""
+    members = set(archive.namelist())
+    folder = min(members, default="").partition("/")[0]
+    if f"{folder}/data.pkl" in members:
+        return _check_torch(archive, folder, members)
+    lacks = None
+    if members and {member.partition("/")[2] for member in members} <= _TORCH_RECORDS:
+        lacks = "data.pkl"
+    elif name.endswith(".keras") and not any(m.startswith("model.weights.") for m in members):
+        lacks = "model.weights.h5"
+    elif name.endswith("_steps.zip") or {"data", "pytorch_variables.pth"} <= members:
+        saving = all(member == "data" or member.endswith(".pth") for member in members)
+        lacks = "_stable_baselines3_version" if saving else None
+    return Contents(lacks and f"was interrupted: the zip lacks {lacks}", checked=True)
+
+
+def _check_torch(archive: zipfile.ZipFile, folder: str, members: set[str]) -> Contents:
+    member = archive.getinfo(f"{folder}/data.pkl")
+    if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+        return Contents(checked=True)
+    # torch can be told to leave checksums out, and zipfile would then refuse the member.
+    del member.CRC
+    with archive.open(member) as stream:
+        data = stream.read(min(member.file_size, _MAX_PICKLE))
+    found = pickles.scan(io.BytesIO(data), len(data))
+    missing = sum(f"{folder}/data/{key}" not in members for key in found.storages)
+    flaw = f"was interrupted: the zip lacks {missing} of its {len(found.storages)} tensors"
+    return Contents(flaw if missing else None, True, found.facts, frozenset(found.mentions))

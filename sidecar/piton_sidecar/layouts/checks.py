@@ -1,0 +1,188 @@
+"""Whether a file is structurally whole. These find cuts, not corruption, and run no code."""
+
+import json
+import math
+import os
+import re
+import stat
+from contextlib import suppress
+from pathlib import Path
+from typing import IO
+
+from piton_sidecar.layouts import pickles
+from piton_sidecar.layouts.archives import check_zip
+from piton_sidecar.layouts.model import Contents
+
+EMPTY = "is empty"
+MAX_JSON = 16 << 20
+
+_ZIP = (b"PK\x03\x04", b"PK\x05\x06")
+_HDF5 = b"\x89HDF\r\n\x1a\n"
+_NPY = b"\x93NUMPY"
+_PICKLE = (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
+_LEGACY_TORCH = b"\x8a\x0a" + 0x1950A86A20F9469CFC6C.to_bytes(10, "little")
+_TF_FOOTER = bytes.fromhex("57fb808b247547db")
+_NEVER_EMPTY = re.compile(r"\.(pth?|ckpt|safetensors|pkl|np[yz]|h5|keras|zip|json)$")
+_ELEMENT_BYTES = {
+    f"{kind}Storage": size
+    for size, kinds in [
+        (1, "Untyped Byte Char Bool"),
+        (2, "Half BFloat16 Short"),
+        (4, "Float Int"),
+        (8, "Double Long ComplexFloat"),
+        (16, "ComplexDouble"),
+    ]
+    for kind in kinds.split()
+}
+_WHOLE = Contents(checked=True)
+_UNKNOWN = Contents()
+
+
+def flaw(path: str | Path) -> str | None:
+    """Why the file is not whole. None also for a format that cannot be checked."""
+    return examine(path).flaw
+
+
+def examine(path: str | Path) -> Contents:
+    try:
+        with open_regular(path) as file:
+            return check(file, os.fstat(file.fileno()).st_size, os.path.basename(path))
+    except OSError as error:
+        remedy = "; run Piton as the trainer's user" if isinstance(error, PermissionError) else ""
+        return Contents(f"cannot read it: {error.strerror}{remedy}")
+
+
+def open_regular(path: str | Path) -> IO[bytes]:
+    """The path may have become a link or a pipe since it was listed."""
+    descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+    if not stat.S_ISREG(os.fstat(descriptor).st_mode):
+        os.close(descriptor)
+        raise OSError(0, "Not a regular file")
+    return open(descriptor, "rb")
+
+
+def check(file: IO[bytes], size: int, name: str) -> Contents:
+    head = file.read(64)
+    file.seek(0)
+    if name.endswith(".distcp"):  # Zips laid end to end, which only `.metadata` delimits.
+        return _UNKNOWN
+    if _NEVER_EMPTY.search(name) and any(
+        m.startswith(head) for m in (*_ZIP, *_PICKLE, _HDF5, _NPY)
+    ):
+        return _cut("it ends within its first bytes") if head else Contents(EMPTY, checked=True)
+    if head.startswith(_ZIP):
+        return check_zip(file, size, name)
+    if head.startswith(_HDF5):
+        return _check_hdf5(head, size)
+    if head.startswith(_NPY):
+        return _check_npy(file, size)
+    # A header's length can begin like a pickle, so safetensors is tried first.
+    if head[4:9] == b"\0\0\0\0{" or (name.endswith(".safetensors") and size < 9):
+        return _check_safetensors(file, size)
+    if head.startswith(_PICKLE):
+        return (
+            _check_legacy_torch(file, size) if _LEGACY_TORCH in head else _check_pickle(file, size)
+        )
+    if name.endswith(".index"):
+        file.seek(max(0, size - len(_TF_FOOTER)))
+        return _WHOLE if size >= 48 and file.read(8) == _TF_FOOTER else _UNKNOWN
+    if name.endswith(".json") and size <= MAX_JSON:
+        return _check_json(file.read(size))
+    return _UNKNOWN
+
+
+def _cut(why: str) -> Contents:
+    return Contents(f"is cut off: {why}", checked=True)
+
+
+def _compare(size: int, declared: int) -> Contents:
+    return _WHOLE if size >= declared else _cut(f"it has {size:,} of {declared:,} bytes")
+
+
+def _check_safetensors(file: IO[bytes], size: int) -> Contents:
+    length = int.from_bytes(file.read(8), "little")
+    if size < max(9, 8 + length):
+        return _cut("it ends within its header")
+    if length > MAX_JSON:
+        return _UNKNOWN
+    try:
+        header = json.loads(file.read(length))
+        notes = header.pop("__metadata__", None) or {}
+        end = max((int(tensor["data_offsets"][1]) for tensor in header.values()), default=0)
+        facts = {}
+        for key, text in list(notes.items())[:64]:
+            with suppress(ValueError, TypeError, OverflowError):
+                facts[key] = float(text)
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError, OverflowError):
+        return _UNKNOWN
+    return _compare(size, 8 + length + min(end, 1 << 64))._replace(facts=facts)
+
+
+def _check_hdf5(head: bytes, size: int) -> Contents:
+    if len(head) < 56:
+        return _cut("it ends within its header")
+    places = {0: (13, 20, 40), 1: (13, 20, 44), 2: (9, 11, 28), 3: (9, 11, 28)}
+    if head[8] not in places:
+        return _UNKNOWN
+    width, flags, end = places[head[8]]
+    if head[flags] & 1:
+        return _cut("HDF5 never closed it")
+    return _compare(size, int.from_bytes(head[end : end + min(head[width], 8)], "little"))
+
+
+def _check_npy(file: IO[bytes], size: int) -> Contents:
+    width = 2 if file.read(8)[6:7] == b"\x01" else 4
+    length = int.from_bytes(file.read(width), "little")
+    start = 8 + width + length
+    if size < start:
+        return _cut("it ends within its header")
+    header = file.read(min(length, 4096))
+    element = re.search(rb"'descr': '[<>|=]([biufcSV])(\d{1,9})'", header)
+    shape = re.search(rb"'shape': \(([\d, ]{0,256})\)", header)
+    if not element or not shape:
+        return _UNKNOWN
+    count = math.prod(map(int, re.findall(rb"\d+", shape[1])))
+    return _compare(size, start + count * int(element[2]))
+
+
+def _check_pickle(file: IO[bytes], size: int) -> Contents:
+    """Several pickles may follow one another in a file."""
+    first = found = pickles.scan(file, size)
+    budget = pickles.MAX_OPCODES - first.opcodes
+    while found.ending == "stop" and file.tell() < size:
+        if file.read(1) != b"\x80":
+            return _UNKNOWN
+        file.seek(-1, os.SEEK_CUR)
+        found = pickles.scan(file, size, budget)
+        budget -= found.opcodes
+    if found.ending == "cut":
+        return _cut("the pickle has no end")
+    return Contents(None, found.ending == "stop", first.facts, frozenset(first.mentions))
+
+
+def _check_legacy_torch(file: IO[bytes], size: int) -> Contents:
+    """Five pickles, of which the fourth is the object, and then each storage after its length."""
+    parts = []
+    for _ in range(5):
+        parts.append(pickles.scan(file, size))
+        if parts[-1].ending != "stop":
+            return _cut("the pickle has no end") if parts[-1].ending == "cut" else _UNKNOWN
+    storages = parts[3].storages.values()
+    if any(storage.kind not in _ELEMENT_BYTES for storage in storages):
+        return _UNKNOWN
+    data = sum(8 + storage.elements * _ELEMENT_BYTES[storage.kind] for storage in storages)
+    return _compare(size, file.tell() + data)._replace(facts=parts[3].facts)
+
+
+def _check_json(data: bytes) -> Contents:
+    if not data.removeprefix(b"\xef\xbb\xbf").lstrip().startswith((b"{", b"[")):
+        return _UNKNOWN
+    try:
+        json.loads(data)
+    except RecursionError:
+        return _UNKNOWN
+    except ValueError as error:
+        if isinstance(error, json.JSONDecodeError) and error.msg == "Extra data":
+            return _UNKNOWN  # JSON Lines, of which any number is whole.
+        return _cut("it is not valid JSON")
+    return _WHOLE

@@ -1,0 +1,149 @@
+"""Reads a pickle's opcodes without running any of them."""
+
+import pickletools
+import struct
+from collections import deque
+from dataclasses import dataclass, field
+from typing import IO, Literal, NamedTuple
+
+MAX_OPCODES = 2_000_000
+_MAX_TEXT = 1024
+_MAX_KEPT = 200_000
+_MAX_FACTS = 64
+_NESTED_FACTS = frozenset({"num_processes"})
+_MENTIONED = (".ckpt", ".distcp")
+
+_OPCODES = {opcode.code.encode("latin-1"): opcode for opcode in pickletools.opcodes}
+_LENGTH_BYTES = {
+    pickletools.TAKEN_FROM_ARGUMENT1: 1,
+    pickletools.TAKEN_FROM_ARGUMENT4: 4,
+    pickletools.TAKEN_FROM_ARGUMENT4U: 4,
+    pickletools.TAKEN_FROM_ARGUMENT8U: 8,
+}
+_TEXTS = {"BINUNICODE", "SHORT_BINUNICODE", "SHORT_BINSTRING", "BINSTRING", "GLOBAL"}
+_INTEGERS = {"BININT", "BININT1", "BININT2", "LONG1"}
+_ENDS_MARK = {op.name for op in pickletools.opcodes if pickletools.markobject in op.stack_before}
+
+
+class Storage(NamedTuple):
+    kind: str
+    elements: int
+
+
+@dataclass
+class Pickle:
+    ending: Literal["stop", "cut", "unknown"] = "unknown"
+    """`unknown`: it is no plain pickle, or is too long to follow."""
+    facts: dict[str, float] = field(default_factory=dict)
+    mentions: set[str] = field(default_factory=set)
+    storages: dict[str, Storage] = field(default_factory=dict)
+    """The tensors' storages to which a torch pickle refers, by key."""
+    opcodes: int = 0
+
+
+def scan(file: IO[bytes], size: int, budget: int = MAX_OPCODES) -> Pickle:
+    """Follows one pickle from the file's position, and leaves the position after it."""
+    reader = _Reader()
+    found = reader.found
+    while found.opcodes < budget:
+        found.opcodes += 1
+        try:
+            opcode = _OPCODES.get(_exactly(file, 1))
+            if opcode is None:
+                break
+            argument = _argument(file, size, opcode)
+        except EOFError:
+            found.ending = "cut"
+            break
+        if opcode.name == "STOP":
+            found.ending = "stop"
+            break
+        # joblib puts raw arrays between opcodes.
+        if b"joblib.numpy_pickle" in argument:
+            break
+        reader.follow(opcode.name, argument)
+    return found
+
+
+def _exactly(file: IO[bytes], count: int) -> bytes:
+    data = file.read(count)
+    if len(data) < count:
+        raise EOFError
+    return data
+
+
+def _argument(file: IO[bytes], size: int, opcode: pickletools.OpcodeInfo) -> bytes:
+    if opcode.arg is None:
+        return b""
+    if opcode.arg.n >= 0:
+        return _exactly(file, opcode.arg.n)
+    if opcode.arg.n == pickletools.UP_TO_NEWLINE:
+        lines = 2 if opcode.name in ("GLOBAL", "INST") else 1
+        return b" ".join(file.readline(_MAX_TEXT).strip() for _ in range(lines))
+    length = int.from_bytes(_exactly(file, _LENGTH_BYTES[opcode.arg.n]), "little")
+    if length <= _MAX_TEXT:
+        return _exactly(file, length)
+    if file.tell() + length > size:
+        raise EOFError
+    file.seek(length, 1)
+    return b""
+
+
+class _Reader:
+    """Keeps the last few plain values instead of a stack, which is enough to read pairs."""
+
+    def __init__(self) -> None:
+        self.found = Pickle()
+        self._recent: deque[object] = deque([None] * 8, maxlen=8)
+        self._memo: dict[int, str] = {}
+        self._memo_size = 0
+        self._depth = 0
+
+    def follow(self, name: str, argument: bytes) -> None:
+        if name in _TEXTS:
+            self._text(argument.decode(errors="replace"))
+        elif name in ("BINPUT", "LONG_BINPUT", "MEMOIZE"):
+            self._remember(int.from_bytes(argument, "little") if argument else self._memo_size)
+        elif name in ("BINGET", "LONG_BINGET"):
+            self._recent.append(self._memo.get(int.from_bytes(argument, "little")))
+        elif name in _INTEGERS and len(argument) <= 8:
+            self._number(int.from_bytes(argument, "little", signed=name in ("BININT", "LONG1")))
+        elif name == "BINFLOAT":
+            self._number(struct.unpack(">d", argument)[0])
+        elif name == "STACK_GLOBAL":
+            member = self._recent.pop()
+            self._recent[-1] = f"{self._recent[-1]} {member}"[-_MAX_TEXT:]
+            self._recent.appendleft(None)
+        elif name == "BINPERSID":
+            self._storage()
+        elif name != "FRAME":
+            self._depth += (name == "MARK") - (name in _ENDS_MARK)
+            self._recent.append(None)
+
+    def _text(self, text: str) -> None:
+        self._recent.append(text)
+        if text.endswith(_MENTIONED) and len(self.found.mentions) < _MAX_KEPT:
+            self.found.mentions.add(text.rpartition("/")[2][-255:])
+
+    def _remember(self, index: int) -> None:
+        self._memo_size += 1
+        value = self._recent[-1]
+        if isinstance(value, str) and len(value) <= 64 and len(self._memo) < _MAX_KEPT:
+            self._memo[index] = value
+
+    def _number(self, number: float) -> None:
+        key, facts = self._recent[-1], self.found.facts
+        self._recent.append(number)
+        if isinstance(key, str) and (
+            key in _NESTED_FACTS or (self._depth <= 1 and len(facts) < _MAX_FACTS)
+        ):
+            facts.setdefault(key, number)
+
+    def _storage(self) -> None:
+        """torch refers to a storage as ("storage", type, key, device, elements)."""
+        values = list(self._recent)
+        self._recent.extend([None] * 8)
+        if "storage" in values[:3] and len(self.found.storages) < _MAX_KEPT:
+            _, kind, key, _, elements = values[values.index("storage") :][:5]
+            if isinstance(key, str) and len(key) <= 64 and isinstance(elements, int):
+                self.found.storages[key] = Storage(str(kind)[-64:].rpartition(" ")[2], elements)

@@ -1,0 +1,140 @@
+"""Steps, metrics and other values that a checkpoint records."""
+
+import csv
+import io
+import json
+import math
+import posixpath
+import re
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from piton.config.layout import Metrics, Rules, Value
+from piton_sidecar.layouts import names
+from piton_sidecar.layouts.model import Evidence
+from piton_sidecar.layouts.saves import FIXED, Save
+
+_STEP_KEYS = ("global_step", "step", "iteration", "iter_num", "iter", "num_timesteps", "epoch")
+_METRIC_KEY = re.compile(r"loss|acc|score|reward|return|metric|err|ppl|perplexity|bleu|auc|f1")
+_NAMED_METRIC = re.compile(r"([A-Za-z][A-Za-z0-9_]*)=(-?\d+\.\d+(?:e-?\d+)?)")
+_MAX_METRICS = 64
+_MAX_ROWS = 1000
+_MAX_FILES = 8
+
+
+def stated(evidence: Evidence, path: str, field: str) -> object:
+    contents = evidence.contents(path)
+    if field in contents.facts:
+        return contents.facts[field]
+    if names.is_state(path, evidence.tree[path]) and contents.checked:
+        return None
+    return (evidence.parse(path, _plain_values) or {}).get(field)
+
+
+def value(save: Save, evidence: Evidence, source: Value) -> object:
+    paths = save.find(source.file)
+    return stated(evidence, paths[0], source.field) if paths else None
+
+
+def step(save: Save, evidence: Evidence, rules: Rules) -> int | None:
+    found: list[object] = [value(save, evidence, rules.step)] if rules.step else []
+    found.append(save.step)
+    if save.step is None:
+        statements = _statements(save, evidence)
+        found += [facts.get(key) for key in _STEP_KEYS for facts in statements]
+    numbers = (_number(candidate) for candidate in found)
+    return next((int(n) for n in numbers if n is not None and 0 <= n < 1 << 63), None)
+
+
+def metrics(save: Save, evidence: Evidence, rules: Rules, at_step: int | None) -> dict[str, float]:
+    found: dict[str, object] = {}
+    if not rules.marker:
+        for facts in _statements(save, evidence):
+            found |= {key: number for key, number in facts.items() if _METRIC_KEY.search(key)}
+    found |= dict(_NAMED_METRIC.findall(names.base(save.name)))
+    for source in rules.metrics:
+        found |= _recorded(save, evidence, source, at_step)
+    numbers = [(key, _number(raw)) for key, raw in found.items()]
+    plain = [
+        (key, n) for key, n in numbers if n is not None and key.isprintable() and len(key) <= 256
+    ]
+    plain.sort(key=lambda item: not _METRIC_KEY.search(item[0].lower()))
+    return dict(plain[:_MAX_METRICS])
+
+
+def _statements(save: Save, evidence: Evidence) -> list[Mapping[str, object]]:
+    """What the save's own files say at their top level."""
+    found: list[Mapping[str, object]] = []
+    for path in sorted(save.files, key=lambda path: (path not in save.state, path))[:_MAX_FILES]:
+        if names.is_settings(path):
+            continue
+        small_json = path.endswith(".json") and save.files[path].size <= names.SMALL
+        values = evidence.parse(path, _plain_values) if small_json else None
+        found.append(values or evidence.contents(path).facts)
+    return found
+
+
+def _recorded(
+    save: Save, evidence: Evidence, source: Metrics, at_step: int | None
+) -> dict[str, Any]:
+    folder = save.folder or ("" if save.name == FIXED else save.beside)
+    path = posixpath.normpath(posixpath.join(folder, source.file))
+    parser = _Rows(path.endswith(".csv"), source.records, source.match)
+    rows = evidence.parse(path, parser) or {}
+    if source.match is None:
+        return rows.get("", {})
+    return rows.get(names.base(save.name)) or rows.get(str(at_step), {})
+
+
+@dataclass(frozen=True)
+class _Rows:
+    """Parses a table into its last records, merged by the value of one field."""
+
+    is_csv: bool
+    records: str | None
+    match: str | None
+
+    def __call__(self, content: bytes) -> dict[str, dict[str, Any]]:
+        merged: dict[str, dict[str, Any]] = {}
+        # A file with a list of records is each checkpoint's own, and they would all be kept.
+        limit = 16 if self.records and self.match == "step" else _MAX_ROWS
+        for row in self._rows(content):
+            if isinstance(row, dict):
+                key = str(row.get(self.match)) if self.match else ""
+                nested = row["metrics"] if isinstance(row.get("metrics"), dict) else {}
+                merged.setdefault(key, {}).update(
+                    (name, number)
+                    for name, raw in (row | nested).items()
+                    if isinstance(name, str) and name != self.match
+                    if (number := _number(raw)) is not None
+                )
+                if len(merged) > limit:
+                    del merged[next(iter(merged))]
+        return merged
+
+    def _rows(self, content: bytes) -> Iterable[object]:
+        if self.is_csv:
+            whole_lines = content[: content.rfind(b"\n") + 1].decode("utf-8-sig")
+            return csv.DictReader(io.StringIO(whole_lines, newline=""))
+        try:
+            document = json.loads(content)
+        except ValueError:
+            return [json.loads(line) for line in content.split(b"\n")[:-1] if line.strip()]
+        if self.records and isinstance(document, dict):
+            document = document.get(self.records)
+        return document if isinstance(document, list) else [document]
+
+
+def _plain_values(content: bytes) -> dict[str, object]:
+    document = json.loads(content)
+    items = document.items() if isinstance(document, dict) else ()
+    return {key: value for key, value in items if not isinstance(value, dict | list)}
+
+
+def _number(raw: object) -> float | None:
+    if isinstance(raw, int | float | str) and not isinstance(raw, bool):
+        with suppress(ValueError, OverflowError):
+            return float(raw) if math.isfinite(float(raw)) else None
+    return None

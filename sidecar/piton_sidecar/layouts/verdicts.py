@@ -1,0 +1,148 @@
+"""From a directory's listing to its checkpoints, each with a verdict."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from piton.config.layout import Layout, Rules
+from piton_sidecar.disk.tree import Entry
+from piton_sidecar.layouts import grouping, markers, names, needs, records, shapes
+from piton_sidecar.layouts.evidence import CHANGING, OPEN
+from piton_sidecar.layouts.grouping import Groups
+from piton_sidecar.layouts.judge import POLL_SECONDS, Judge, quiet_seconds
+from piton_sidecar.layouts.model import Context, Evidence, Survey, Unit
+from piton_sidecar.layouts.pointers import Pointers
+from piton_sidecar.layouts.presets import GENERIC, presets, suspects
+from piton_sidecar.layouts.saves import FIXED, Save
+from piton_sidecar.layouts.shapes import Outline
+
+RULES = "rules"
+
+CAVEAT = (
+    "no file marks the end of a save, so a checkpoint counts as complete when it looks like those "
+    "before it, and the first when it has rested. To be certain, write a file such as DONE last "
+    "and set layout.rules.marker to its name"
+)
+
+
+def survey(evidence: Evidence, layout: Layout, context: Context) -> Survey:
+    history = [outline for shape in context.history if (outline := shapes.decode(tuple(shape)))]
+    name, rules, groups = _choose(evidence, layout, context, history)
+    _put_in_order(groups.saves, context)
+    pointers = Pointers(evidence, rules, groups, history[-1].pointers if history else ())
+    loose = sorted(groups.rest.keys() - pointers.paths)
+    linked = pointers.linked(loose)
+    judge = Judge(evidence, rules, context, groups, history)
+    units: dict[str, Unit] = {}
+    for save in groups.saves:
+        pointing = pointers.towards(save)
+        counted = markers.counted(save, evidence, rules)
+        outline = shapes.outline_of(save, name, context.nodes, counted, pointing.made)
+        problems = judge.problems(save, outline, pointing)
+        wanted = {*pointing.needs, *linked}
+        wanted.update(needs.needed(save, evidence, rules.needs, units) if rules.needs else ())
+        step = records.step(save, evidence, rules)
+        waits = [problem.recheck_in for problem in problems if problem.recheck_in is not None]
+        units[save.name] = Unit(
+            name=save.name,
+            paths=frozenset(save.entries),
+            problems=tuple(dict.fromkeys(problem.text for problem in problems)),
+            step=step,
+            metrics=records.metrics(save, evidence, rules, step),
+            needs=tuple(
+                sorted(n for n in wanted if n in units or _only_stored(n, evidence, context))
+            ),
+            pointers=pointing.made,
+            shape=outline.encode(),
+            recheck_in=min(waits, default=None),
+            lacks_only_shares=bool(problems) and all(problem.elsewhere for problem in problems),
+        )
+    _await_siblings(units, groups.saves, rules, context)
+    writing = any(evidence.flaw(path) in (OPEN, CHANGING) for path in loose)
+    return Survey(
+        layout=name,
+        units=list(units.values()),
+        loose=frozenset(loose),
+        logs=frozenset(groups.logs),
+        pointers=frozenset(pointers.paths),
+        caveat=CAVEAT if units and quiet_seconds(rules) else None,
+        recheck_in=5 * POLL_SECONDS if writing else None,
+    )
+
+
+def share(tree: Mapping[str, Entry], layout: Layout, detected: str, name: str) -> frozenset[str]:
+    """The paths on this node that belong to the checkpoint that node 0 announced.
+
+    `detected` is node 0's `Survey.layout`, since this node's files alone may not show it.
+    """
+    rules = layout.rules or presets().get(detected, presets()[GENERIC]).rules
+    rest = grouping.set_aside(tree, rules).rest
+    if rules.checkpoints:
+        saves = grouping.by_pattern(rest, rules.checkpoints)
+        return frozenset(path for save in saves if save.name == name for path in save.entries)
+    if name == FIXED:
+        return frozenset(path for path in rest if not names.lies_in(path, names.LOGS))
+    inside = {path for path in rest if f"{path}/".startswith(f"{name}/")}
+    return frozenset(inside | grouping.same_number(rest, name))
+
+
+def _choose(
+    evidence: Evidence, layout: Layout, context: Context, history: Sequence[Outline]
+) -> tuple[str, Rules, Groups]:
+    if layout.rules:
+        return RULES, layout.rules, grouping.group(evidence, layout.rules, context)
+    if layout.preset != "auto":
+        rules = presets()[layout.preset].rules
+        return layout.preset, rules, grouping.group(evidence, rules, context)
+    before = next((outline.layout for outline in reversed(history) if outline.name != FIXED), None)
+    found = suspects(evidence.tree)
+    # While the only save is being replaced, the signs may be gone.
+    if before in presets() and not quiet_seconds(presets()[before].rules):
+        signs = [clue for clue in found if clue[1]]
+        place = list(presets()).index
+        found = sorted([*signs, (before, True)], key=lambda clue: place(clue[0]))
+    for name, sure in found:
+        rules = presets()[name].rules
+        groups = grouping.group(evidence, rules, context)
+        begun = sum(bool(save.files) for save in groups.saves)
+        disproved = begun > 1 or context.trainer == "succeeded" or before not in (None, name)
+        if (groups.saves or _only_temporary(groups)) and (sure or not disproved):
+            return name, rules, groups
+    rules = presets()[GENERIC].rules
+    return GENERIC, rules, grouping.group(evidence, rules, context)
+
+
+def _only_temporary(groups: Groups) -> bool:
+    """The first save is still under a temporary name."""
+    has_state = any(names.is_state(path, entry) for path, entry in groups.rest.items())
+    return bool(groups.temporary) and not has_state
+
+
+def _put_in_order(saves: list[Save], context: Context) -> None:
+    """By time, since numbers can start again. A copied directory has only its numbers to go by."""
+    if context.trainer == "unwatched" and all(save.order is not None for save in saves):
+        saves.sort(key=lambda save: (save.order, save.began, save.name))
+    else:
+        saves.sort(key=lambda save: (save.began, save.order is None, save.order, save.name))
+
+
+def _only_stored(name: str, evidence: Evidence, context: Context) -> bool:
+    return name in context.stored and name not in evidence.tree
+
+
+def _await_siblings(
+    units: dict[str, Unit], saves: list[Save], rules: Rules, context: Context
+) -> None:
+    """Without Lightning's last.ckpt, a resumed run would start from step 0."""
+    if not (rules.needs and rules.needs.siblings):
+        return
+    for sibling in [unit for unit in units.values() if unit.problems]:
+        for save in saves:
+            unit, stored = units[save.name], context.stored.get(save.name)
+            unchanged = stored and not save.rewritten(stored)
+            if (
+                not unit.problems
+                and not unchanged
+                and needs.is_sibling(save, sibling.name, rules.needs)
+            ):
+                problem = f"it needs {names.base(sibling.name)}, which is incomplete"
+                units[save.name] = replace(unit, problems=(problem,), recheck_in=sibling.recheck_in)

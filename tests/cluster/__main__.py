@@ -1,0 +1,90 @@
+"""Manage the checkout's test cluster: python -m tests.cluster --help."""
+
+import signal
+import subprocess
+import sys
+
+import click
+
+from tests.cluster.harness import backends, install
+from tests.cluster.harness.cluster import Cluster
+from tests.cluster.harness.shell import KUBECONFIG, ClusterError, environment, lock
+
+install_option = click.option(
+    "--install",
+    "method",
+    type=click.Choice([*install.METHODS, "none"]),
+    envvar="INSTALL",
+    help="How to install Piton. By default as before, or else by Helm.",
+)
+
+
+@click.group()
+def main():
+    """The test cluster. CLUSTER chooses the back end: kind (the default) or bare."""
+
+
+def bring_up(method):
+    """The cluster, and the image of the sources as they are now."""
+    with lock("cluster"):
+        cluster = Cluster.existing()
+        if not cluster:
+            backend = backends.choose()
+            if not backend:
+                raise ClusterError(backends.NO_BACKEND)
+            click.echo(f"Creating a {backend.name} cluster", err=True)
+            cluster = Cluster.create(backend)
+    click.echo("Building and loading the images that changed", err=True)
+    method = method or install.current().get("method", "helm")
+    return cluster, cluster.update(None if method == "none" else method)
+
+
+def tear_down():
+    with lock("cluster"):
+        if cluster := Cluster.existing():
+            cluster.backend.delete()
+
+
+@main.command()
+@install_option
+def up(method):
+    """Create the cluster, or bring its images and Piton up to date."""
+    _, image = bring_up(method)
+    click.echo(f"{image} is loaded. To use the cluster: export KUBECONFIG={KUBECONFIG}")
+
+
+@main.command()
+def down():
+    """Delete the cluster."""
+    tear_down()
+
+
+@main.command()
+def available():
+    """Succeed if a cluster is up or can be created."""
+    sys.exit(0 if Cluster.existing() or backends.choose() else 1)
+
+
+@main.command(context_settings={"allow_interspersed_args": False})
+@install_option
+@click.argument("command", nargs=-1, required=True)
+def run(method, command):
+    """Run COMMAND against the cluster. If one had to be created, delete it afterwards.
+
+    COMMAND finds kubectl and helm on its PATH, and Piton's image in PITON_IMAGE.
+    """
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    borrowed = Cluster.existing()
+    try:
+        _, image = bring_up(method)
+        sys.exit(subprocess.call(command, env={**environment(), "PITON_IMAGE": image}))
+    finally:
+        if not borrowed:
+            tear_down()
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except ClusterError as error:
+        sys.exit(f"error: {error}")

@@ -1,0 +1,64 @@
+"""Tests here run against the cluster that `python -m tests.cluster up` made."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+from tests.cluster.harness.backends import NO_BACKEND, choose
+from tests.cluster.harness.cluster import Cluster
+from tests.cluster.harness.link import Link
+from tests.cluster.harness.namespace import Namespace
+from tests.cluster.harness.shell import lock
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.path.is_relative_to(Path(__file__).parent):
+            item.add_marker(pytest.mark.cluster)
+            item.add_marker(pytest.mark.timeout(900, func_only=True))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    report = yield
+    if report.failed and call.when == "call" and "ns" in item.funcargs:
+        try:
+            diagnosis = item.funcargs["ns"].diagnosis()
+        except Exception as error:  # Raised from a hook, it would end the whole session.
+            diagnosis = repr(error)
+        report.sections.append(("namespace", diagnosis))
+    return report
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    existing = Cluster.existing()
+    if not existing:
+        reason = "no cluster is up; run `make cluster-up`" if choose() else NO_BACKEND
+        # Whoever names a back end expects these tests to run.
+        (pytest.fail if os.environ.get("CLUSTER") else pytest.skip)(reason)
+    return existing
+
+
+@pytest.fixture(autouse=True)
+def _turn(request, cluster):
+    alone = request.node.get_closest_marker("alone")
+    with lock("tests", shared=not alone):
+        yield
+        if alone:
+            cluster.scale_operator(1)
+
+
+@pytest.fixture
+def ns(cluster, _turn):
+    namespace = Namespace(cluster)
+    namespace.create()
+    yield namespace
+    namespace.delete()
+
+
+@pytest.fixture
+def link(ns):
+    return Link(ns)

@@ -1,0 +1,1 @@
+"""A real Kubernetes cluster for tests, with MinIO and Piton installed."""

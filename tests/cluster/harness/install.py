@@ -1,0 +1,57 @@
+"""Installing Piton as a user would: by Helm, or from manifests/."""
+
+import json
+import os
+
+from tests.cluster.harness.images import digest
+from tests.cluster.harness.shell import ROOT, STATE, lock, run
+
+METHODS = ("helm", "manifests")
+NAMESPACE = "piton-system"
+RECORD = STATE / "install.json"
+OVERLAY = STATE / "overlay"
+
+
+def current():
+    return json.loads(RECORD.read_text()) if RECORD.exists() else {}
+
+
+def ensure(method, image):
+    wanted = {"method": method, "image": image, "sources": digest("charts", "manifests")}
+    with lock("install"):
+        before = current()
+        if before == wanted:
+            return
+        if before.get("method", method) != method:
+            with lock("tests"):
+                _uninstall(before["method"])
+        (_by_helm if method == "helm" else _from_manifests)(*image.split(":"))
+        run("kubectl", "rollout", "status", "deployment", "-n", NAMESPACE, "--timeout=5m")
+        RECORD.write_text(json.dumps(wanted))
+
+
+def _by_helm(repository, tag):
+    run(
+        *("helm", "upgrade", "--install", "piton", "charts/piton"),
+        *("--namespace", NAMESPACE, "--create-namespace"),
+        f"--set-string=image.repository={repository},image.tag={tag},image.pullPolicy=Never",
+    )
+
+
+def _from_manifests(repository, tag):
+    kustomization = {
+        "resources": [os.path.relpath(ROOT / "manifests", OVERLAY)],
+        "images": [{"name": "piton-operator", "newName": repository, "newTag": tag}],
+    }
+    OVERLAY.mkdir(exist_ok=True)
+    (OVERLAY / "kustomization.yaml").write_text(json.dumps(kustomization))
+    run("kubectl", "apply", "--kustomize", OVERLAY)
+
+
+def _uninstall(method):
+    if method == "helm":
+        run("helm", "uninstall", "piton", "--namespace", NAMESPACE)
+        run("kubectl", "delete", "crd/trainingjobs.piton.dev", f"namespace/{NAMESPACE}")
+    else:
+        run("kubectl", "delete", "--kustomize", OVERLAY)
+    RECORD.unlink()

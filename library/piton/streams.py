@@ -181,7 +181,8 @@ class Tail:
 
     def _read_heads(self) -> tuple[dict[str, tuple[object, int]], list[tuple[str, int]], set[str]]:
         """The heads now, the objects that they announce, and the folders where they left a gap."""
-        heads, objects, folders = {}, [], set()
+        heads: dict[str, tuple[object, int]] = {}
+        objects, folders = [], set()
         for info in self._store.list(f"{self._prefix}/{HEADS}/"):
             known, written = self._heads.get(info.key, (None, 0))
             version = (info.etag, info.modified)

@@ -1,0 +1,155 @@
+"""Watching a run's journal, and telling the follower's command what is known."""
+
+import logging
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from piton.errors import ConfigError, DamagedError, DiskError, PitonError
+from piton.run import Checkpoint, Entry, Journal, Liveness, newest_whole
+from piton.run.lock import Life
+from piton.store import Store
+from piton_sidecar.engine.board import Board, summary
+from piton_sidecar.engine.site import write_json
+from piton_sidecar.follow.shelf import Shelf
+
+POLL_SECONDS = 1.25
+LIVENESS_SECONDS = 6.25
+RELIST_SECONDS = 60.0
+"""Together these three stay just under one request a second."""
+DOUBT_SECONDS = 10.0
+"""A run that was finished before the follower began may be about to resume."""
+OUTRUN_AFTER = 3
+
+log = logging.getLogger(__name__)
+
+
+class Tracker:
+    def __init__(
+        self,
+        store: Store,
+        shelf: Shelf,
+        directory: Path,
+        board: Board,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self.current: Checkpoint | None = None
+        self.finished_at: float | None = None
+        """When `.finished` appeared, by `clock`."""
+        self.life: Life = "absent"
+        self._journal = Journal(store)
+        self._liveness = Liveness(store, clock)
+        self._shelf = shelf
+        self._directory = directory
+        self._board = board
+        self._clock = clock
+        self._entry: Entry | None = None
+        self._handled: Checkpoint | None = None
+        self._old_finish: int | None = None
+        self._started = self._listed = self._observed = clock()
+        self._polled = False
+        self._told: object = None
+        self._tries = 0
+
+    def poll(self) -> None:
+        """One look at the run. After an error, call it again."""
+        try:
+            news = self._read_journal()
+            self._receive()
+            if news or self._clock() - self._observed >= LIVENESS_SECONDS:
+                self._observed = self._clock()
+                self.life = self._liveness.observe(self._entry)
+        except PitonError:
+            self._liveness.forget()
+            raise
+        finally:
+            if self._polled:
+                self._tell()
+
+    def _read_journal(self) -> bool:
+        before, now = self._entry, self._clock()
+        # Waiting for the next number would miss a run that was deleted and begun again.
+        if not self._polled or (self.life != "alive" and now - self._listed >= RELIST_SECONDS):
+            self._entry, self._listed = self._journal.newest(), now
+        else:
+            self._entry = self._journal.after(before) or before
+        entry = self._entry
+        if not self._polled and entry and entry.state == "finished":
+            self._old_finish, self._started = entry.sequence, now
+        self._polled = True
+        if entry != before:
+            self.life = "absent" if not entry else "alive" if entry.state == "held" else entry.state
+            self._board.update(last_checkpoint=summary(entry.newest if entry else None))
+        return entry != before
+
+    def _receive(self) -> None:
+        newest = self._entry.newest if self._entry else None
+        if newest is None or newest == self._handled:
+            return
+        self._tries = 0
+        warn = partial(self._board.warn, "CheckpointNotReceived")
+        warn(None)
+        try:
+            newest_whole(self._journal, self._install, warn)
+        except (ConfigError, DamagedError) as error:
+            if self.current is None:
+                raise
+            warn(f"keeping {self.current.name}: {error}")
+        finally:
+            self._board.resolve("outrun")
+        self._handled = newest
+
+    def _install(self, entry: Entry, checkpoint: Checkpoint) -> None:
+        self._tries += 1
+        if self._tries > OUTRUN_AFTER and checkpoint == entry.newest:
+            self._board.problem(
+                "outrun",
+                "FollowerBehind",
+                "checkpoints are pruned faster than they arrive; raise keep.last, or set include",
+            )
+        started = self._clock()
+        if self._shelf.install(checkpoint):
+            log.info("received %s", checkpoint.name)
+            self._board.update(restore_seconds=self._clock() - started)
+        self.current = checkpoint
+        self._board.update(restored=summary(checkpoint))
+
+    def _is_finished(self) -> bool:
+        entry = self._entry
+        if not entry or entry.state != "finished" or entry.newest not in (None, self._handled):
+            return False
+        return entry.sequence != self._old_finish or self._clock() - self._started >= DOUBT_SECONDS
+
+    def _tell(self) -> None:
+        """`.finished` comes last: whoever sees it has the last checkpoint."""
+        entry, current, finished = self._entry, summary(self.current), self._is_finished()
+        facts = {
+            "state": self.life,
+            "holder": entry.holder.name if entry else None,
+            "checkpoint": current.model_dump(mode="json") if current else None,
+        }
+        markers = {".ready": bool(current or (entry and entry.ready)), ".finished": finished}
+        if (facts, markers) != self._told:
+            try:
+                write_json(self._directory / "trainer.json", facts)
+                for name, present in markers.items():
+                    _mark(self._directory / name, present)
+            except OSError as error:
+                raise DiskError(f"cannot write in {self._directory}: {error.strerror}") from error
+            self._told = (facts, markers)
+        self._board.update(writer=self.life)
+        silence = f"the trainer of {self._journal.store.url} has been silent for a whole lease"
+        self._board.warn("TrainerSilent", silence if self.life == "silent" else None)
+        if not finished:
+            self.finished_at = None
+        elif self.finished_at is None:
+            self.finished_at = self._clock()
+            log.info("the run has finished")
+
+
+def _mark(path: Path, present: bool) -> None:
+    if not present:
+        path.unlink(missing_ok=True)
+    elif not (path.is_symlink() or path.exists()):
+        path.touch(exist_ok=False)

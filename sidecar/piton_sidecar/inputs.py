@@ -1,0 +1,183 @@
+"""Fetching a job's inputs before its trainer starts."""
+
+import fcntl
+import hashlib
+import logging
+import os
+import posixpath
+import re
+import shutil
+import tempfile
+import zlib
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from itertools import islice
+from pathlib import Path
+
+from piton.config import Storage
+from piton.errors import ChangedError, ConfigError, DamagedError, DiskError, NotFoundError
+from piton.run.names import stays_inside
+from piton.store import Download, ObjectInfo, Store, Transfer, open_store
+
+BATCH_FILES = 256
+WORKERS = 8
+_STAGING = ".piton-tmp-input-"
+
+log = logging.getLogger(__name__)
+
+
+def fetch_inputs(storage: Storage, inputs: Sequence[tuple[str, Path]]) -> None:
+    """Put each object, or what lies below each prefix, into its directory.
+
+    A file gets its name only when it is whole. Calling again fetches only what is missing.
+    """
+    sources = [_Input(storage, url, directory) for url, directory in inputs]
+    owners: dict[Path, str] = {}
+    for source in sources:
+        for name in source.objects:
+            if (other := owners.setdefault(source.directory / name, source.url)) != source.url:
+                raise ConfigError(
+                    f"the inputs {other} and {source.url} both give {source.directory / name}; "
+                    "give each its own path"
+                )
+    for source in sources:
+        try:
+            source.fetch()
+        except OSError as error:
+            raise DiskError(
+                f"cannot put {source.url} into {source.directory}: {error.strerror}; "
+                f"check {error.filename2 or error.filename or 'the volume'}"
+            ) from error
+
+
+class _Input:
+    def __init__(self, storage: Storage, url: str, directory: Path) -> None:
+        self.url = url
+        self.directory = directory
+        self._store, self.objects = _find(storage, url)
+        self._transfer = Transfer(self._store)
+        self._etags_are_digests = True
+
+    def fetch(self) -> None:
+        with ThreadPoolExecutor(WORKERS) as pool:
+            present = pool.map(self._is_present, self.objects)
+            missing = [name for name, here in zip(self.objects, present, strict=True) if not here]
+            _remove_abandoned(self.directory)
+            if missing:
+                with _staging(self.directory) as staging:
+                    names = iter(missing)
+                    while batch := list(islice(names, BATCH_FILES)):
+                        self._download(batch, staging)
+                        list(pool.map(lambda name: self._install(name, staging), batch))
+        log.info("input %s: fetched %d of %d files", self.url, len(missing), len(self.objects))
+
+    def _is_present(self, name: str) -> bool:
+        path, info = self.directory / name, self.objects[name]
+        if not path.is_file() or (found := path.stat()).st_size != info.size:
+            return False
+        if found.st_mtime_ns == _stamp(info):
+            return True
+        return (digest := _etag_as_md5(info)) is not None and digest == _md5(path)
+
+    def _download(self, names: Sequence[str], staging: Path) -> None:
+        infos = {name: self.objects[name] for name in names}
+        try:
+            self._transfer.download(
+                [Download(info.key, staging / name, info=info) for name, info in infos.items()]
+            )
+        except ChangedError as error:
+            raise ChangedError(f"{error}; an input must hold still while it is fetched") from None
+
+    def _install(self, name: str, staging: Path) -> None:
+        staged, path, stamp = staging / name, self.directory / name, _stamp(self.objects[name])
+        self._verify(name, staging)
+        if not path.parent.resolve().is_relative_to(self.directory.resolve()):
+            raise DiskError(f"a link on the way to {path} leads out of the directory; remove it")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        # On disk before it is stamped, or a power cut could leave a hole that looks fetched.
+        with staged.open("rb") as file:
+            os.fsync(file.fileno())
+        os.utime(staged, ns=(stamp, stamp))
+        staged.replace(path)
+
+    def _verify(self, name: str, staging: Path) -> None:
+        """An encrypted object's ETag only looks like an MD5, so two equal downloads also pass."""
+        expected, seen = _etag_as_md5(self.objects[name]), set[str]()
+        while expected and self._etags_are_digests and (digest := _md5(staging / name)) != expected:
+            if digest in seen:
+                self._etags_are_digests = False
+                return
+            seen.add(digest)
+            if len(seen) > 2:
+                raise DamagedError(
+                    f"{name} of {self.url} arrives with different bytes each time; "
+                    "check the store and the way to it"
+                )
+            self._download([name], staging)
+
+
+def _find(storage: Storage, url: str) -> tuple[Store, dict[str, ObjectInfo]]:
+    """The objects by their path in the directory."""
+    if not url.startswith("s3://"):
+        url = os.path.abspath(os.path.expanduser(url))
+    parent, name = posixpath.split(url) if not re.fullmatch("s3://[^/]+|/", url) else (url, "")
+    store = open_store(storage.model_copy(update={"url": parent}))
+    single = None
+    if name:
+        with suppress(NotFoundError):
+            single = store.stat(name)
+    if single and single.size:
+        return store, {name: single}
+    prefix = name and f"{name}/"
+    objects = {i.key.removeprefix(prefix): i for i in store.list(prefix) if not i.key.endswith("/")}
+    for path in objects:
+        if not stays_inside(path):
+            raise ConfigError(
+                f"the input {url} has the key {path!r}, which is no path inside a directory; "
+                "rename or remove it"
+            )
+    if not (objects or single):
+        raise NotFoundError(
+            f"the input {url} is neither an object nor a prefix; check its spelling"
+        )
+    return store, objects or ({name: single} if single else {})
+
+
+def _stamp(info: ObjectInfo) -> int:
+    """The object's time, with its ETag in the microseconds: the file itself says what it is."""
+    return int(info.modified) * 10**9 + zlib.crc32(info.etag.encode()) % 10**6 * 1000
+
+
+def _etag_as_md5(info: ObjectInfo) -> str | None:
+    found = re.fullmatch(r'"?([0-9a-f]{32})"?', info.etag)
+    return found[1] if found else None
+
+
+def _md5(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, lambda: hashlib.md5(usedforsecurity=False)).hexdigest()
+
+
+@contextmanager
+def _staging(directory: Path) -> Iterator[Path]:
+    """Inside the directory, which may be a mount. Nodes that share it each lock their own."""
+    directory.mkdir(parents=True, exist_ok=True)
+    with (
+        tempfile.TemporaryDirectory(prefix=_STAGING, dir=directory) as root,
+        open(f"{root}/lock", "wb", buffering=0) as lock,
+    ):
+        with suppress(OSError):
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            lock.write(b"locked")
+        yield Path(root, "files")
+
+
+def _remove_abandoned(directory: Path) -> None:
+    for root in directory.glob(f"{_STAGING}*"):
+        with suppress(OSError):
+            with (root / "lock").open("r+b") as lock:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                abandoned = lock.read(1)
+            if abandoned:
+                shutil.rmtree(root)

@@ -1,0 +1,5 @@
+"""Mirrors a directory of samples or logs, in the layout that `piton.streams` reads."""
+
+from piton_sidecar.mirror.mirror import Mirror
+
+__all__ = ["Mirror"]

@@ -1,0 +1,103 @@
+"""What earlier launches did with the files that are on this volume now."""
+
+import json
+import logging
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from piton.store import Store
+from piton.streams import PIECE
+from piton_sidecar.disk.tree import Tree
+from piton_sidecar.mirror.launch import age_of, spell
+from piton_sidecar.mirror.source import Signature
+
+log = logging.getLogger(__name__)
+
+
+class Note(NamedTuple):
+    key: str
+    """Empty for a file that `every` or `max` left out."""
+    done: Signature | None = None
+    """The file as it was when nothing was left to do."""
+
+
+class Ledger:
+    """A local cache that saves comparing files with the bucket. Losing it loses nothing."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._warned = False
+        self.lines = 0
+
+    def read(self, tree: Tree) -> dict[str, Note]:
+        notes = {}
+        with suppress(OSError), self._path.open("rb") as lines:
+            for line in lines:
+                with suppress(ValueError, TypeError):
+                    path, key, done = json.loads(line)
+                    if path in tree:
+                        notes[path] = Note(str(key), done and Signature(*done))
+        return notes
+
+    def write(self, notes: Iterable[tuple[str, Note]], *, afresh: bool = False) -> None:
+        self.lines = 0 if afresh else self.lines
+        try:
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            with self._path.open("w" if afresh else "a") as lines:
+                for path, note in notes:
+                    lines.write(json.dumps([path, *note]) + "\n")
+                    self.lines += 1
+        except OSError as error:
+            if not self._warned:
+                log.warning("cannot write %s: %s", self._path, error.strerror)
+            self._warned = True
+
+
+@dataclass
+class Past:
+    count: int = 0
+    """The node's streams, counted up to the limit."""
+    notes: dict[str, Note] = field(default_factory=dict)
+
+
+def recall(
+    store: Store, prefix: str, tree: Tree, noted: dict[str, Note], *, before_ns: int, limit: int
+) -> Past:
+    """Match the files to the node's streams. The bucket overrules the ledger: it may be new.
+
+    A file without a note, and older than `before_ns`, may be the newest stream of its name.
+    """
+    past = Past(notes={path: note for path, note in noted.items() if not note.key})
+    by_key = {note.key: path for path, note in noted.items() if note.key}
+    by_name = {
+        spell(path): path
+        for path, entry in tree.items()
+        if entry.kind == "file" and entry.mtime_ns < before_ns and path not in noted
+    }
+    if not (limit or by_key or by_name):
+        return past
+    counted: set[str] = set()
+    ages: dict[str, tuple[int, int]] = {}
+    for info in store.list(prefix):
+        piece = PIECE.fullmatch(info.key)
+        key = piece[1] if piece else info.key
+        folder, _, name = key.removeprefix(prefix).partition("/")
+        if not (age := age_of(folder)):
+            continue
+        if len(counted) < limit:
+            counted.add(key)
+        if path := by_key.get(key):
+            done = noted[path].done
+            if done and not piece and info.size == done.size:
+                past.notes[path] = noted[path]
+            past.notes.setdefault(path, Note(key))
+        elif (path := by_name.get(name)) and age >= ages.get(path, age):
+            ages[path], past.notes[path] = age, Note(key)
+    past.count = len(counted)
+    # The bucket is new, so files that were left out of the old one count again.
+    if by_key and not any(note.key for note in past.notes.values()):
+        past.notes.clear()
+    return past

@@ -1,0 +1,104 @@
+"""Which files are stored, and when one counts as finished. No I/O."""
+
+import posixpath
+import re
+from enum import Enum, auto
+from typing import Literal, NamedTuple
+
+Framing = Literal["lines", "records"]
+"""What a file that grows by appending is made of."""
+Urgency = Literal["routine", "flush", "final"]
+
+SETTLE_SECONDS = 0.5
+"""After a close. Some writers open a file several times."""
+PAUSE_SECONDS = 5.0
+"""After a close that proves little: the file has grown before, or no one can tell who writes."""
+ABANDON_SECONDS = 60.0
+"""After a close in the middle of a line."""
+
+_LINE_SUFFIXES = {".csv", ".err", ".json", ".jsonl", ".log", ".ndjson", ".out", ".tsv", ".txt"}
+_TEMPORARY = re.compile(r".*(\.(tmp|temp|part|partial|swp)|~)|\.(tmp|nfs[0-9a-f]{8}).*", re.DOTALL)
+_MAYBE_TEMPORARY = re.compile(r"tmp[a-z0-9_]{8}(\..*)?|.*\.tmp[.-].*|.*[-_]tmp", re.DOTALL)
+
+
+class Step(Enum):
+    WAIT = auto()
+    GROW = auto()
+    """Store whole lines or records, as pieces."""
+    SALVAGE = auto()
+    """Store every byte, as pieces: the file is half-written, and there will be no later chance."""
+    FINISH = auto()
+
+
+class Facts(NamedTuple):
+    framing: Framing | None
+    writing: bool | None
+    """Whether it is open for writing. None where the file system cannot tell."""
+    complete: bool
+    """It ends with a whole line or record, or is structurally whole."""
+    quiet: float
+    """Seconds since it last changed."""
+    grows: bool
+    """It is a log, or has been stored in pieces."""
+
+
+def is_temporary(path: str) -> bool:
+    return any(_TEMPORARY.fullmatch(part) for part in path.split("/"))
+
+
+def may_be_temporary(path: str) -> bool:
+    """Names as `tempfile` makes them. Some trainers keep those, so the last flush stores them."""
+    return any(_MAYBE_TEMPORARY.fullmatch(part) for part in path.split("/"))
+
+
+def framing_of(path: str, first_bytes: bytes, *, logs: bool) -> Framing | None:
+    name = posixpath.basename(path)
+    if "tfevents" in name:
+        return "records"
+    if posixpath.splitext(name)[1].lower() in _LINE_SUFFIXES:
+        return "lines"
+    return "lines" if logs and b"\0" not in first_bytes else None
+
+
+def ends_well(path: str, last_byte: bytes) -> bool:
+    """Whether text that lacks a last newline is a finished document all the same."""
+    suffix = posixpath.splitext(path)[1].lower()
+    return bool(last_byte) and (suffix == ".txt" or (suffix == ".json" and last_byte in b"}]"))
+
+
+def patience(facts: Facts) -> float | None:
+    """How long the file must be quiet to count as finished. None: quiet proves nothing."""
+    if facts.writing:
+        return None
+    if facts.framing is None:
+        if not facts.complete:
+            return None
+        return PAUSE_SECONDS if facts.writing is None else SETTLE_SECONDS
+    if facts.writing is None:
+        return None
+    if not facts.complete:
+        return ABANDON_SECONDS
+    return PAUSE_SECONDS if facts.grows else SETTLE_SECONDS
+
+
+def next_step(facts: Facts, urgency: Urgency) -> Step:
+    if urgency == "final":
+        whole = facts.framing or (facts.complete and not facts.writing)
+        return Step.FINISH if whole else Step.SALVAGE
+    needed = patience(facts)
+    quiet = max(facts.quiet, PAUSE_SECONDS) if urgency == "flush" else facts.quiet
+    if needed is not None and quiet >= needed:
+        return Step.FINISH
+    return Step.GROW if facts.framing else Step.WAIT
+
+
+def delete_after(facts: Facts) -> float:
+    """How long a stored file must be quiet before it is deleted."""
+    if facts.writing is None:
+        return ABANDON_SECONDS
+    return PAUSE_SECONDS if facts.framing else 0.0
+
+
+def natural_order(path: str) -> list[str]:
+    """Puts `sample_9` before `sample_10`. Files written in a burst share one mtime."""
+    return [part.zfill(20) if part.isdigit() else part for part in re.split(r"([0-9]+)", path)]

@@ -1,0 +1,9 @@
+import pytest
+
+from piton.store import DirectoryStore
+from tests.mirror.rig import Spy
+
+
+@pytest.fixture
+def spy(tmp_path):
+    return Spy(DirectoryStore(tmp_path / "bucket"))

@@ -1,0 +1,1 @@
+"""The parts of `piton.data.Dataset`. Only `base` and `dataset` import PyTorch."""

@@ -1,0 +1,90 @@
+"""A disk cache of blocks, shared by every process that is given the same directory."""
+
+import fcntl
+import logging
+import os
+import shutil
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+from xxhash import xxh3_128_digest, xxh3_128_hexdigest
+
+from piton.data.dataset.readahead import Fetch
+from piton.data.dataset.sources import Blob
+from piton.errors import DiskError
+
+log = logging.getLogger("piton.data")
+
+_DIGEST_BYTES = 16
+_DISK_BLOCK = 4096
+
+
+class Cache:
+    """Keeps what it has once it is full.
+
+    An epoch reads everything once, so evicting the oldest block would evict each one just
+    before its next use.
+    """
+
+    def __init__(self, fetch: Fetch, directory: Path, limit: int | None) -> None:
+        self._fetch, self._directory, self._limit = fetch, directory, limit
+        self._filling = True
+        try:
+            directory.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise DiskError(
+                f"cannot make the cache {directory}: {error.strerror}; give a writable directory"
+            ) from error
+
+    def __call__(self, blob: Blob, start: int, length: int) -> bytes:
+        name = xxh3_128_hexdigest(ascii((*blob, start, length)).encode())
+        path = self._directory / name[:2] / name[2:]
+        with suppress(OSError), path.open("rb") as file:
+            digest, data = file.read(_DIGEST_BYTES), file.read(length)
+            # Nothing is synced, so a crash of the machine can leave a torn block.
+            if digest == xxh3_128_digest(data):
+                return data
+        data = self._fetch(blob, start, length)
+        if self._filling:
+            try:
+                self._keep(path, data)
+            except OSError as error:
+                self._stop(error.strerror)
+        return data
+
+    def _keep(self, path: Path, data: bytes) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if not self._reserve(-(-(len(data) + _DIGEST_BYTES) // _DISK_BLOCK) * _DISK_BLOCK):
+            self._stop("it is full")
+            return
+        descriptor, partial = tempfile.mkstemp(dir=path.parent, suffix=".partial")
+        try:
+            with open(descriptor, "wb") as file:
+                file.writelines((xxh3_128_digest(data), data))
+            os.replace(partial, path)
+        finally:
+            Path(partial).unlink(missing_ok=True)
+
+    def _reserve(self, size: int) -> bool:
+        tally = os.open(self._directory / "used", os.O_RDWR | os.O_CREAT, 0o666)
+        try:
+            fcntl.flock(tally, fcntl.LOCK_EX)
+            used = int.from_bytes(os.pread(tally, 8, 0)) + size
+            if self._limit is None:
+                disk = shutil.disk_usage(self._directory)
+                fits = disk.free - size >= disk.total // 10  # Room for the trainer's checkpoints.
+            else:
+                fits = used <= self._limit
+            if fits:
+                os.pwrite(tally, used.to_bytes(8), 0)
+            return fits
+        finally:
+            # Closing would not unlock while a process forked just now shares the descriptor.
+            fcntl.flock(tally, fcntl.LOCK_UN)
+            os.close(tally)
+
+    def _stop(self, cause: str | None) -> None:
+        if self._filling:
+            self._filling = False
+            log.warning("the cache %s takes no more: %s", self._directory, cause)

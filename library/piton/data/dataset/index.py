@@ -1,0 +1,128 @@
+"""How many samples each archive holds: counted, or looked up in an index."""
+
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+from pydantic import BaseModel, NonNegativeInt, ValidationError
+
+from piton.data.dataset.archives import Archive, Unit, is_archive, is_tar, split_name
+from piton.data.dataset.readahead import MIB, Fetch, Limits, ReadAhead
+from piton.data.dataset.sources import Blob, Location, Stores, absolute, resolve
+from piton.errors import ConfigError, DamagedError, ForbiddenError, NewerFormatError
+
+MAX_UNINDEXED = 2048 * MIB
+"""Each rank counts for itself, so past this many bytes of tar an index is required."""
+
+_FORMAT = 1
+_MAX_INDEX = 256 * MIB
+_ARCHIVES_AT_ONCE = 8
+
+
+class Tally(BaseModel):
+    size: NonNegativeInt
+    members: NonNegativeInt
+    groups: NonNegativeInt
+
+
+class _Versioned(BaseModel):
+    format: int
+
+
+class _Index(_Versioned):
+    archives: dict[str, Tally]
+
+
+class Counter:
+    """Counts each archive at most once, and none that the index lists with its present size."""
+
+    def __init__(self, stores: Stores, fetch: Fetch, index: str | None, *, lenient: bool) -> None:
+        self._fetch, self._lenient = fetch, lenient
+        self._folder = _folder(index) if index else ""
+        self._tallies = _load(stores, index) if index else {}
+
+    def counts(self, blobs: Sequence[Blob], unit: Unit, *, limited: bool) -> list[int]:
+        if unit == "object":
+            return [1] * len(blobs)
+        unknown = {blob for blob in blobs if is_archive(blob.url) and not self._knows(blob)}
+        size = sum(blob.size for blob in unknown if is_tar(blob.url))
+        if limited and size > MAX_UNINDEXED:
+            raise ConfigError(
+                f"splitting samples evenly needs each archive's count, and {size / 2**30:.1f} GiB "
+                f"of tar files such as {min(unknown).url} are in no index; run "
+                "piton.data.write_index(sources, url) once and pass index=url, or pass equal=False"
+            )
+        for blob, tally in _tally_all(self._fetch, sorted(unknown), self._lenient).items():
+            self._tallies[self._name(blob)] = tally
+        return [self._count(blob, unit) for blob in blobs]
+
+    def _name(self, blob: Blob) -> str:
+        return blob.url.removeprefix(self._folder)
+
+    def _knows(self, blob: Blob) -> bool:
+        tally = self._tallies.get(self._name(blob))
+        return tally is not None and tally.size == blob.size
+
+    def _count(self, blob: Blob, unit: Unit) -> int:
+        if not is_archive(blob.url):
+            return 1
+        tally = self._tallies[self._name(blob)]
+        return tally.groups if unit == "group" else tally.members
+
+
+def write_index(
+    sources: Location | Iterable[Location], index: Location, *, endpoint: str | None = None
+) -> None:
+    """Count the samples in every archive of `sources`, and store the counts at `index`.
+
+    This reads each tar file once. `Dataset(sources, index=index)` then starts without counting.
+    """
+    stores, url = Stores.at(endpoint), absolute(index)
+    store, key = stores.locate(url)
+    if not key.endswith(".json"):
+        raise ConfigError(f"the index {url} must end in .json, so that it cannot replace data")
+    archives = [blob for blob in resolve(stores, sources) if is_archive(blob.url)]
+    tallies = _tally_all(stores.read, archives, lenient=False)
+    # Names are relative to the index, so that it stays true in a copy of the folder.
+    named = {blob.url.removeprefix(_folder(url)): tally for blob, tally in tallies.items()}
+    store.put(key, _Index(format=_FORMAT, archives=named).model_dump_json(indent=1).encode())
+
+
+def _folder(url: str) -> str:
+    return url.rpartition("/")[0] + "/"
+
+
+def _load(stores: Stores, url: str) -> dict[str, Tally]:
+    store, key = stores.locate(url)
+    text = store.get(key, limit=_MAX_INDEX).decode("utf-8-sig", "replace")
+    try:
+        if _Versioned.model_validate_json(text).format > _FORMAT:
+            raise NewerFormatError(f"the index {url} is from a later release; upgrade Piton")
+        return _Index.model_validate_json(text).archives
+    except ValidationError as error:
+        raise DamagedError(
+            f"{url} is not a dataset's index; write one with piton.data.write_index"
+        ) from error
+
+
+def _tally_all(fetch: Fetch, blobs: Sequence[Blob], lenient: bool) -> dict[Blob, Tally]:
+    with ThreadPoolExecutor(_ARCHIVES_AT_ONCE) as pool:
+        return dict(zip(blobs, pool.map(partial(_tally, fetch, lenient), blobs), strict=True))
+
+
+def _tally(fetch: Fetch, lenient: bool, blob: Blob) -> Tally:
+    """With `lenient`, an unreadable archive counts the samples before its fault."""
+    members = groups = 0
+    key = None
+    limits = Limits(memory=8 * MIB if is_tar(blob.url) else 0, threads=2)
+    try:
+        with ReadAhead(fetch, [(blob, 0)], limits) as files:
+            for name, _ in Archive(next(iter(files))):
+                members += 1
+                if (parts := split_name(name)) and parts[0] != key:
+                    key, groups = parts[0], groups + 1
+    except (DamagedError, ForbiddenError):
+        if not lenient:
+            raise
+        members, groups = max(0, members - 1), max(0, groups - 1)
+    return Tally(size=blob.size, members=members, groups=groups)

@@ -1,0 +1,76 @@
+"""Which samples each worker of each rank reads. Every process works this out alone."""
+
+import random
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from piton.data.dataset.place import Place
+from piton.errors import ConfigError
+
+
+class Piece(NamedTuple):
+    """Samples `first` to `stop` of the object numbered `blob`, which has `total`.
+
+    `stop` and `total` are None where the object was not counted.
+    """
+
+    blob: int
+    first: int = 0
+    stop: int | None = None
+    total: int | None = None
+
+
+def permutation(size: int, *seed: object) -> list[int]:
+    order = list(range(size))
+    random.Random(repr(seed)).shuffle(order)
+    return order
+
+
+def deal_objects(order: Sequence[int], place: Place) -> list[Piece]:
+    """Whole objects in turn, to ranks and then to workers."""
+    _require_one_each(len(order), "objects", place)
+    mine = order[place.rank :: place.world_size][place.worker :: place.workers or 1]
+    return [Piece(blob) for blob in mine]
+
+
+def cut_samples(
+    order: Sequence[int], counts: Sequence[int], place: Place, *, equal: bool
+) -> list[Piece]:
+    """One stretch of all the samples in a row, so that few archives are read by two workers.
+
+    With `equal`, worker w has as many samples on every rank, so batches match as well. That
+    leaves out the last few, fewer than there are ranks.
+    """
+    total = sum(counts)
+    _require_one_each(total, "samples", place)
+    if equal:
+        total -= total % place.world_size
+    start, stop = _part(0, total, place.rank, place.world_size)
+    start, stop = _part(start, stop, place.worker, place.workers or 1)
+    pieces, at = [], 0
+    for blob in order:
+        count = counts[blob]
+        first, end = max(start - at, 0), min(stop - at, count)
+        # An archive without samples may be a damaged one, which somebody has to report.
+        if first < end or (count == 0 and start < stop and start <= min(at, total - 1) < stop):
+            pieces.append(Piece(blob, first, end, count) if count else Piece(blob, 0, None, 0))
+        at += count
+    return pieces
+
+
+def length(piece: Piece) -> int:
+    """The samples in a piece that was cut by counts."""
+    return (piece.stop or 0) - piece.first
+
+
+def _part(start: int, stop: int, number: int, parts: int) -> tuple[int, int]:
+    size = stop - start
+    return start + size * number // parts, start + size * (number + 1) // parts
+
+
+def _require_one_each(count: int, what: str, place: Place) -> None:
+    if count < place.world_size > 1:
+        raise ConfigError(
+            f"the dataset has {count} {what} for {place.world_size} ranks, so a rank would get "
+            "none and stall the others; add data, or pass rank=0, world_size=1 to read it all"
+        )

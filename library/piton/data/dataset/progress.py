@@ -1,0 +1,85 @@
+"""How far a worker is through its epoch, in a form small enough to save at every step.
+
+The shuffle buffer is a window: so many samples in the order read, yielded in a seeded order. Its
+state is therefore where those samples lie and how many are gone, and never their bytes.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import NonNegativeInt, TypeAdapter, ValidationError
+
+from piton.data.dataset.plan import Piece, length
+from piton.errors import ConfigError, NewerFormatError
+
+_FORMAT = 1
+
+# Plain tuples, since torch.load refuses other classes.
+Position = tuple[NonNegativeInt, NonNegativeInt, NonNegativeInt]
+"""A piece's number, the samples of it that come before, and the byte offset (0 if unknown)."""
+Run = tuple[NonNegativeInt, NonNegativeInt, NonNegativeInt, NonNegativeInt]
+"""A position, and how many samples in a row start there."""
+
+
+@dataclass
+class Progress:
+    dataset: str
+    """A digest of the objects and of every option that decides the order."""
+    place: tuple[int, int, int, int]
+    epoch: int
+    yielded: NonNegativeInt = 0
+    lap: NonNegativeInt = 0
+    """Above 0 while making up for samples that were dropped."""
+    next: Position = (0, 0, 0)
+    """The first sample that is neither yielded nor in the window."""
+    window: NonNegativeInt = 0
+    runs: tuple[Run, ...] = ()
+    taken: NonNegativeInt = 0
+    """The samples of the window that are gone."""
+
+    def dump(self) -> dict[str, Any]:
+        return {"format": _FORMAT, **vars(self)}
+
+    @staticmethod
+    def load(state: Mapping[str, Any]) -> "Progress":
+        try:
+            if state["format"] > _FORMAT:
+                raise NewerFormatError("the dataset's state is from a later release; upgrade Piton")
+            return TypeAdapter(Progress).validate_python(dict(state))
+        except (KeyError, TypeError, ValidationError) as error:
+            raise ConfigError(
+                "this is not a dataset's state; pass what Dataset.state_dict() returned"
+            ) from error
+
+    def start_lap(self) -> None:
+        self.lap += 1
+        self.next, self.runs, self.taken = (0, 0, 0), (), 0
+
+    def move_to(self, pieces: Sequence[Piece], window: int) -> None:
+        """Stand where a worker with these counted pieces does after `yielded` samples."""
+        start = stop = self.yielded
+        if window:
+            whole, self.taken = divmod(self.yielded, window)
+            self.window, start, stop = whole + 1, whole * window, (whole + 1) * window
+        runs, at = [], 0
+        self.lap, self.next = 0, (len(pieces), 0, 0)
+        for number, piece in enumerate(pieces):
+            first, end = max(start - at, 0), min(stop - at, length(piece))
+            if first < end:
+                runs.append((number, first, 0, end - first))
+            if stop - at < length(piece):
+                self.next = (number, stop - at, 0)
+                break
+            at += length(piece)
+        self.runs = tuple(runs)
+
+
+def runs_of(positions: Iterable[Position]) -> tuple[Run, ...]:
+    runs: list[Run] = []
+    for piece, sample, offset in positions:
+        if runs and runs[-1][0] == piece:
+            runs[-1] = (*runs[-1][:3], runs[-1][3] + 1)
+        else:
+            runs.append((piece, sample, offset, 1))
+    return tuple(runs)

@@ -5,59 +5,107 @@ TORCH := 2.13.0
 
 PY := .venv/bin/python
 PINS := requirements/image.txt requirements/test.txt
-INSTALL := -m pip install --quiet --disable-pip-version-check --no-compile
+PIP := -m pip install --quiet --disable-pip-version-check --no-compile
 FETCH := $(PY) scripts/fetch_tools.py
 
-export PATH := $(CURDIR)/.venv/bin:$(CURDIR)/.tools/bin:$(PATH)
-export CLUSTER
+# The default build for Linux brings gigabytes of CUDA. Take the CPU build: from pip's own
+# sources if they have it, or else from PyTorch's index, which uv knows.
+install-torch = $(1) $(PIP) --no-deps torch==$(TORCH)+cpu 2>/dev/null || { $(1) $(PIP) uv && \
+	$(1) -m uv pip install --no-deps --torch-backend cpu torch==$(TORCH); }
 
-.PHONY: help demo cluster-demo test lint test-local test-cluster test-frameworks bench \
-	manifests dist cluster-up cluster-down setup clean
+export PATH := $(CURDIR)/.venv/bin:$(CURDIR)/.tools/bin:$(PATH)
+
+.PHONY: help demo cluster-demo test lint test-frameworks cluster-up cluster-down bench \
+	manifests dist tools clean
 
 help: ## List the targets
-	@sed -n 's/^\([a-z-]*\):.*## /\1|/p' Makefile | awk -F'|' '{printf "%-16s %s\n", $$1, $$2}'
+	@awk -F':.*## ' '/^[a-z-]+:.*## / {printf "%-16s %s\n", $$1, $$2}' Makefile
 
 demo: .venv/.base ## Kill a trainer in the middle of a save and resume it, with no cluster
 	@$(FETCH) demo
 	@$(PY) examples/demo/demo.py
 
-cluster-demo: setup ## The same story on Kubernetes, through Helm and kubectl
-	@$(PY) -m tests.cluster run bash examples/cluster-demo.sh
+cluster-demo: .venv/.test ## The same story on Kubernetes, through Helm and kubectl
+	@$(PY) -m tests.cluster run --install none bash examples/cluster-demo.sh
 
-test: setup ## Lint, check types and run the tests; CLUSTER=bare where no Docker engine runs
+test: .venv/.test tools .work/ray/.done .work/coach/.done ## Lint, then test; CLUSTER=bare needs no Docker
 	@bash scripts/test.sh
 
-lint: setup ## ruff, mypy, import-linter, shellcheck and actionlint
+lint: .venv/.test tools ## Check style, types, imports, shell scripts and workflows
 	ruff check
 	ruff format --check
 	mypy
 	lint-imports
+	shellcheck .ci/run scripts/*.sh examples/*.sh tests/cluster/harness/*.sh
+	actionlint .github/workflows/*.yml
 
-test-local: setup ## The tests that need no pods
-	pytest -m "not cluster and not frameworks" -n 3 --dist loadfile
+test-frameworks: .venv/.test tools .work/frameworks/.done ## Test the layouts against the heavy frameworks
+	pytest -m frameworks
 
-setup: .venv/.test
+cluster-up: .venv/.test ## Start a cluster with MinIO and Piton, or bring it up to date
+	@$(PY) -m tests.cluster up
+
+cluster-down: .venv/.base ## Delete that cluster
+	@$(PY) -m tests.cluster down
+
+bench: .venv/.test tools .work/ray/.done .work/bench-datasets/.done ## Run the benchmarks, or only BENCH=bench/NAME.py
+	@$(FETCH) bench
+	@set -e; for file in $(or $(BENCH),$(filter-out bench/_%,$(wildcard bench/*.py))); do \
+		echo "== $$file"; PYTHONPATH=. $(PY) $$file; done
+
+manifests: .venv/.test ## Regenerate the CRD and manifests/ from the model and the chart
+	@$(FETCH) clients
+	$(PY) scripts/render_manifests.py
+
+dist: .venv/.base ## Build the wheel and the chart into dist/
+	@$(FETCH) clients
+	rm -rf build dist
+	$(PY) -m pip wheel --quiet --disable-pip-version-check --no-deps --wheel-dir dist .
+	helm package charts/piton --destination dist
+
+tools: .venv/.base ## Fetch the programs that the tests run into .tools/bin
 	@$(FETCH) stores clients api-server lint
 
 clean: ## Remove all that the targets fetched and built
+	test ! -e .work/cluster || $(PY) -m tests.cluster down
 	rm -rf .venv .tools .work build dist
 
 $(PY):
-	@$(PYTHON) -c 'import sys; sys.version_info < (3, 11) and sys.exit("Piton needs Python 3.11 or later: run make PYTHON=python3.11")'
-	$(PYTHON) -m venv .venv
+	@$(PYTHON) -c 'import sys; sys.version_info < (3, 11) and sys.exit("Piton needs Python 3.11 or later; name one, as in: make PYTHON=python3.11")'
+	@$(PYTHON) -m venv .venv
 
 .venv/.base: pyproject.toml $(PINS) | $(PY)
 	@echo "Installing Piton into .venv"
-	@$(PY) $(INSTALL) $(PINS:%=-c %) -e . numpy py-rattler
+	@$(PY) $(PIP) $(PINS:%=-c %) -e . numpy packaging py-rattler
 	@touch $@
 
 .venv/.test: .venv/.base
-	@echo "Installing the test dependencies into .venv"
-	@$(PY) $(INSTALL) --no-deps $(PINS:%=-r %)
+	@echo "Installing the tests' dependencies into .venv"
+	@$(PY) $(PIP) --no-deps $(PINS:%=-r %)
 	@$(call install-torch,$(PY))
 	@touch $@
 
-# The default build for Linux brings gigabytes of CUDA. Take the CPU build: from pip's own
-# sources if they have it, or else from PyTorch's index, which uv knows.
-install-torch = $(1) $(INSTALL) torch==$(TORCH)+cpu 2>/dev/null || { \
-	$(1) $(INSTALL) uv && $(1) -m uv pip install --torch-backend cpu torch==$(TORCH); }
+# Other projects that the tests compare against. Their pins conflict with ours and each other's.
+
+.work/ray/.done: requirements/ray.txt | $(PY)
+	$(PY) -m venv $(@D)
+	$(@D)/bin/python $(PIP) --no-deps -r $<
+	@touch $@
+
+# Coach builds only with an old setuptools, which needs Python 3.11. Elsewhere its tests skip.
+.work/coach/.done: requirements/coach.txt | $(PY)
+	@mkdir -p $(@D)
+	if $(PY) -V | grep -qF ' 3.11.'; then $(PY) -m venv $(@D) && \
+		$(@D)/bin/python $(PIP) --no-deps -r $< && \
+		$(@D)/bin/python $(PIP) --no-deps --no-build-isolation rl-coach==1.0.0; fi
+	@touch $@
+
+.work/frameworks/.done: requirements/frameworks.txt | $(PY)
+	$(PY) -m venv $(@D)
+	$(@D)/bin/python $(PIP) --no-deps -r $<
+	$(call install-torch,$(@D)/bin/python)
+	@touch $@
+
+.work/bench-datasets/.done: requirements/bench-datasets.txt | $(PY)
+	$(PY) $(PIP) --no-deps --upgrade --target $(@D) -r $<
+	@touch $@

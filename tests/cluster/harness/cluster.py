@@ -7,6 +7,7 @@ from functools import cached_property
 
 from minio import Minio
 
+from piton.store import Credentials, S3Store
 from tests.cluster.harness import images, install
 from tests.cluster.harness.api import Api
 from tests.cluster.harness.backends import BACKENDS, STORE_NODE_PORT
@@ -90,6 +91,11 @@ class Cluster:
     def s3(self):
         address = f"127.0.0.1:{self.store_port}"
         return Minio(address, *CREDENTIALS.values(), secure=False, region="us-east-1")
+
+    def store(self, url):
+        endpoint = self.aws_environment["AWS_ENDPOINT_URL"]
+        credentials = Credentials(*CREDENTIALS.values())
+        return S3Store(url, endpoint=endpoint, region="us-east-1", credentials=credentials)
 
     @property
     def aws_environment(self):

@@ -31,8 +31,10 @@ def ensure(method, image):
 
 
 def _by_helm(repository, tag):
+    run("helm", "package", "charts/piton", "--destination", STATE / "chart")
+    package = max((STATE / "chart").iterdir(), key=os.path.getmtime)
     run(
-        *("helm", "upgrade", "--install", "piton", "charts/piton"),
+        *("helm", "upgrade", "--install", "piton", package),
         *("--namespace", NAMESPACE, "--create-namespace"),
         f"--set-string=image.repository={repository},image.tag={tag},image.pullPolicy=Never",
     )

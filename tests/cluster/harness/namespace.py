@@ -4,6 +4,7 @@ import json
 import secrets
 import textwrap
 
+from piton.run import Journal
 from tests.cluster.harness.cluster import CREDENTIALS
 from tests.support.wait import until
 
@@ -131,6 +132,23 @@ class Namespace:
 
     def read(self, key):
         return self.cluster.s3.get_object(self.bucket, key).data
+
+    def find(self, prefix, path):
+        """The content of the one object under `prefix` whose key ends in `path`."""
+        [key] = [key for key in self.keys(prefix) if key.endswith(f"/{path}")]
+        return self.read(key)
+
+    def stored(self, run):
+        """The names of the run's committed checkpoints, oldest first."""
+        entry = Journal(self.cluster.store(self.url(run))).newest()
+        return [checkpoint.name for checkpoint in entry.checkpoints] if entry else []
+
+    def problem(self, job):
+        """The reason and message for which the job is not healthy, or an empty string."""
+        for condition in self.status(job).get("conditions", []):
+            if (condition["type"], condition["status"]) == ("Healthy", "False"):
+                return f"{condition['reason']}: {condition['message']}"
+        return ""
 
     # Waiting
 

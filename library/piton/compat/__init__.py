@@ -1,0 +1,1 @@
+"""Drop-in replacements for older interfaces. docs/migration.md lists what differs."""

@@ -1,0 +1,117 @@
+"""The reader's side: fetch one complete checkpoint, or say why there is none yet."""
+
+import os
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from piton.errors import ChangedError, DamagedError, NotFoundError
+from piton.exchange import local, pointers
+from piton.exchange.ledger import FINISHED, OURS, READY, Ledger, Onlooker, find, read, read_ledger
+from piton.run.names import stays_inside
+from piton.store import Content, Download, ObjectInfo, Store, Transfer
+
+Outcome = Literal["loaded", "empty", "busy", "torn"]
+
+
+@dataclass(frozen=True)
+class _View:
+    """What the prefix held at one time."""
+
+    pointers: dict[str, bytes]
+    name: str | None
+    objects: tuple[ObjectInfo, ...]
+
+
+def look(store: Store, directory: Path) -> _View:
+    found = {
+        key: data
+        for key in pointers.NAMES
+        if (data := read(store, key, pointers.MAX_BYTES)) is not None
+    }
+    name = pointers.resolve(found, str(directory), store.url)
+    listing = store.list(name) if name else ()
+    objects = (o for o in listing if pointers.belongs(o.key, name or "") and o.key[-1] != "/")
+    return _View(found, name, tuple(objects))
+
+
+class Receiver:
+    def __init__(self, store: Store, lease: float) -> None:
+        self._store = store
+        self._verified: dict[Path, tuple[object, ...]] = {}
+        self.onlooker = Onlooker(store, lease)
+        self.loaded: str | None = None
+
+    def fetch(self, directory: Path) -> Outcome:
+        """One attempt, which never waits."""
+        # Markers are written after the checkpoint that they announce, so they are read before it.
+        markers = {marker: bool(find(self._store, marker)) for marker in (FINISHED, READY)}
+        outcome = "busy" if self.onlooker.lock() == "held" else self._fetch(directory)
+        if outcome in ("loaded", "empty"):
+            directory.mkdir(parents=True, exist_ok=True)
+            for marker, present in markers.items():
+                local.mirror_marker(directory / marker, present)
+        return outcome
+
+    def _fetch(self, directory: Path) -> Outcome:
+        view, ledger = look(self._store, directory), read_ledger(self._store)
+        # A save that overlapped the first look still has the lock, or has changed the second.
+        if self.onlooker.lock() == "held" or look(self._store, directory) != view:
+            return "busy"
+        if view.name is None:
+            return "empty"
+        if ledger and any(pointers.belongs(key, view.name) for key in ledger.torn):
+            return "torn"
+        if not view.objects:
+            raise NotFoundError(
+                f"the pointer at {self._store.url} names the checkpoint {view.name!r}, "
+                "but no object belongs to it; upload its files, or correct the pointer"
+            )
+        try:
+            self._download(view.objects, ledger, directory)
+        except (ChangedError, DamagedError, NotFoundError):
+            if look(self._store, directory) != view:
+                return "busy"
+            raise
+        local.point_to(directory, view.name, view.pointers)
+        self.loaded = view.name
+        return "loaded"
+
+    def _download(
+        self, objects: tuple[ObjectInfo, ...], ledger: Ledger | None, directory: Path
+    ) -> None:
+        transfer, missing = Transfer(self._store), []
+        for info in objects:
+            if not stays_inside(info.key):
+                raise DamagedError(f"{info.key!r} at {self._store.url} is no path below a folder")
+            path, content = directory / info.key, _digest(ledger, info)
+            if not self._is_current(transfer, path, info, content):
+                missing.append((info, content))
+        if missing:
+            directory.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(prefix=OURS, dir=directory) as staging:
+                transfer.download([Download(i.key, Path(staging, i.key), c, i) for i, c in missing])
+                for info, _ in missing:
+                    (directory / info.key).parent.mkdir(parents=True, exist_ok=True)
+                    os.replace(Path(staging, info.key), directory / info.key)
+        self._verified = {directory / o.key: _version(directory / o.key, o) for o in objects}
+
+    def _is_current(
+        self, transfer: Transfer, path: Path, info: ObjectInfo, content: Content | None
+    ) -> bool:
+        if not path.is_file():
+            return False
+        if self._verified.get(path) == _version(path, info):
+            return True
+        return content is not None and transfer.matches(path, content)
+
+
+def _digest(ledger: Ledger | None, info: ObjectInfo) -> Content | None:
+    written = ledger.files.get(info.key) if ledger else None
+    return written.content if written and written.etag == info.etag else None
+
+
+def _version(path: Path, info: ObjectInfo) -> tuple[object, ...]:
+    status = path.stat()
+    return info.etag, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns

@@ -1,0 +1,144 @@
+"""Sends a checkpoint directory, and the files of an experiment."""
+
+import contextlib
+import os
+from collections.abc import Collection, Mapping
+from pathlib import Path
+
+from piton.errors import ConfigError, DamagedError, PitonError
+from piton.exchange import local, pointers
+from piton.exchange.ledger import FINISHED, OURS, READY, find, is_reserved
+from piton.exchange.receiver import look
+from piton.exchange.sender import Sender
+from piton.run.names import key_for
+from piton.store import Store, Stored, Transfer, Upload
+
+STAGING = f"{OURS}staging/"
+
+
+class Saver:
+    def __init__(self, store: Store, sender: Sender) -> None:
+        self._store = store
+        self._sender = sender
+
+    def save(
+        self,
+        directory: Path,
+        *,
+        experiment: Path | None = None,
+        markers: bool = True,
+        export: bool = False,
+    ) -> None:
+        """Without `markers`, those of the prefix are cleared. `export` adds DeepRacer's pointer."""
+        found = local.read_pointers(directory)
+        name = pointers.resolve(found, str(directory), str(directory))
+        files = _checkpoint_files(directory, name, only_current=pointers.COACH in found)
+        artifacts, clashes = _artifacts(experiment, files)
+        with self._sender.locked() as new_run:
+            if new_run:
+                self._sender.mark(FINISHED, False)
+                if markers and local.was_stored(directory / FINISHED):
+                    (directory / FINISHED).unlink()
+            self._upload(files, self._in_use(directory))
+            if name:
+                self._sender.flush()
+                self._point_to(name, found, export=export)
+                self._sender.settle({*files, *artifacts})
+            for marker in (FINISHED, READY):
+                present = markers and (directory / marker).exists()
+                self._sender.mark(marker, present)
+                if present:
+                    local.note_stored(directory / marker)
+        if self._upload(artifacts, in_use=()):
+            self._sender.flush()
+        if clashes:
+            raise ConfigError(
+                f"the checkpoint was saved, but not {', '.join(map(str, clashes))}: experiment "
+                "files are stored by bare name, and another file has that name; rename one"
+            )
+
+    def _in_use(self, directory: Path) -> set[str]:
+        try:
+            return {info.key for info in look(self._store, directory).objects}
+        except DamagedError:
+            return set()  # No reader can use what a broken pointer names.
+
+    def _upload(self, files: Mapping[str, Path], in_use: Collection[str]) -> bool:
+        """What readers may be using is staged first, so that a failed upload leaves it whole."""
+        transfer, changed = Transfer(self._store), {}
+        for key, path in files.items():
+            content = self._sender.intact(key)
+            if content is None or not transfer.matches(path, content):
+                changed[key] = Upload(STAGING + key if key in in_use else key, path)
+        if not changed:
+            return False
+        staged = [key for key in changed if key in in_use]
+        try:
+            contents = dict(zip(changed, transfer.upload([*changed.values()]), strict=True))
+            if staged:
+                self._sender.expect(staged, in_use=staged)
+                transfer.copy(self._store, [(Stored(STAGING + k, contents[k]), k) for k in staged])
+        finally:
+            with contextlib.suppress(PitonError):
+                self._store.delete([STAGING + key for key in staged])
+        self._sender.wrote(contents)
+        return True
+
+    def _point_to(self, name: str, found: Mapping[str, bytes], *, export: bool) -> None:
+        """Every pointer that outranks another must agree with it, whoever left it there."""
+        if export:
+            summary = pointers.deepracer_pointer(name, found.get(pointers.DEEPRACER))
+            self._store.put(pointers.DEEPRACER, summary)
+        elif pointers.DEEPRACER in found:
+            self._store.put(pointers.DEEPRACER, found[pointers.DEEPRACER])
+        coach = pointers.coach_pointer(name)
+        if pointers.TENSORFLOW in found or not coach or find(self._store, pointers.TENSORFLOW):
+            text = pointers.portable_pointer(name, found.get(pointers.TENSORFLOW))
+            self._store.put(pointers.TENSORFLOW, text)
+        if coach:
+            self._store.put(pointers.COACH, coach)
+        else:
+            self._sender.mark(pointers.COACH, False)
+
+
+def _checkpoint_files(directory: Path, name: str | None, *, only_current: bool) -> dict[str, Path]:
+    """Every file but the pointers and markers. Coach's own pointer leaves out other checkpoints."""
+    files = {}
+    for folder, _, names in os.walk(directory, onerror=_raise_unless_absent):
+        for path in sorted(Path(folder, each) for each in names):
+            key = path.relative_to(directory).as_posix()
+            other = only_current and (owner := pointers.parse(path.name)) and owner.name != name
+            if other or is_reserved(key) or key in pointers.NAMES or not path.is_file():
+                continue
+            if key_for(key) != key:
+                raise ConfigError(f"{str(path)!r} cannot be an object's name; rename it")
+            files[key] = path
+    if name and not any(pointers.belongs(key, name) for key in files):
+        raise DamagedError(
+            f"the pointer in {directory} names the checkpoint {name!r}, but no file belongs to it; "
+            "save the checkpoint again, or correct the pointer"
+        )
+    return files
+
+
+def _raise_unless_absent(error: OSError) -> None:
+    if not isinstance(error, FileNotFoundError):
+        raise error
+
+
+def _artifacts(
+    experiment: Path | None, taken: Mapping[str, Path]
+) -> tuple[dict[str, Path], list[Path]]:
+    """The experiment's files by bare name, and those whose name is in use."""
+    files: dict[str, Path] = {}
+    clashes = []
+    for pattern in ("*.csv", "*.json", "videos/*", "gifs/*") if experiment else ():
+        for path in sorted(filter(Path.is_file, Path(experiment or "").glob(pattern))):
+            holder = taken.get(path.name) or files.get(path.name)
+            if holder and holder.samefile(path):
+                continue
+            if holder or is_reserved(path.name) or path.name in pointers.NAMES:
+                clashes.append(path)
+            else:
+                files[path.name] = path
+    return files, clashes

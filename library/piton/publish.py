@@ -1,0 +1,117 @@
+"""`checkpoints.publish`: a flat copy of a run's newest checkpoint, under Coach's lock protocol."""
+
+import posixpath
+import secrets
+from collections.abc import Sequence
+
+from piton.errors import ConfigError, DamagedError
+from piton.exchange import pointers
+from piton.exchange.ledger import DEFAULT_LEASE, FINISHED, LOCK, OURS, READY
+from piton.exchange.sender import Sender
+from piton.run import FileRecord
+from piton.run.names import key_for
+from piton.store import Store, Stored, Transfer
+
+# Coach looks for its markers by prefix, so `.lockfile` would stop its readers for ever.
+_NEVER_PUBLISHED = (LOCK, READY, FINISHED, OURS)
+
+
+class Publisher:
+    """Copies inside the store. After any failure, or a kill, calling `publish` again repairs it."""
+
+    def __init__(self, source: Store, target: Store, *, lease: float = DEFAULT_LEASE) -> None:
+        self._source = source
+        self._target = target
+        self._transfer = Transfer(target)
+        self._sender = Sender(target, secrets.token_hex(16), run=source.url, lease=lease)
+
+    def publish(self, files: Sequence[FileRecord]) -> None:
+        """Make the target hold these files, and none of those that were published before."""
+        plain, pointing = _flatten(files)
+        wanted = plain | pointing
+        self._refuse_the_run(wanted)
+        coach_pointer = self._missing_coach_pointer(wanted)
+        keys = {*wanted, pointers.COACH} if coach_pointer else {*wanted}
+        sender = self._sender
+        with sender.locked():
+            sender.mark(FINISHED, False)
+            changed = {key for key, item in wanted.items() if sender.intact(key) != item.content}
+            in_use = [key for key in changed if key in plain and sender.has_written(key)]
+            sender.expect(changed | keys.difference(wanted), in_use=in_use)
+            self._copy({key: plain[key] for key in plain if key in changed})
+            for key in sorted(changed & pointing.keys(), key=pointers.write_order):
+                self._copy({key: pointing[key]})
+            if coach_pointer:
+                self._target.put(pointers.COACH, coach_pointer)
+            sender.check()
+            self._target.delete(sender.others(keys))
+            sender.settle(keys)
+            sender.mark(READY, True)
+
+    def finish(self) -> None:
+        """Tell readers that the run ended well."""
+        with self._sender.locked():
+            if self._sender.torn:
+                raise DamagedError(f"{self._target.url} is half written; publish it again first")
+            self._sender.mark(FINISHED, True)
+        self.close()
+
+    def close(self) -> None:
+        """Tell readers that this writer stopped, though the run may go on."""
+        self._sender.close()
+
+    def cancel(self) -> None:
+        """From another thread: end the copy in flight soon."""
+        self._transfer.cancel()
+
+    def _copy(self, objects: dict[str, Stored]) -> None:
+        self._sender.flush()
+        self._transfer.copy(self._source, [(item, key) for key, item in objects.items()])
+        self._sender.wrote({key: item.content for key, item in objects.items()})
+
+    def _refuse_the_run(self, wanted: dict[str, Stored]) -> None:
+        for key in wanted:
+            if f"{self._target.url}/{key}/".startswith(f"{self._source.url}/"):
+                raise ConfigError(
+                    f"publishing {key} to {self._target.url} would write into the run at "
+                    f"{self._source.url}; set checkpoints.publish.url to another prefix"
+                )
+
+    def _missing_coach_pointer(self, wanted: dict[str, Stored]) -> bytes | None:
+        """Coach reads only its own pointer, which a plain TensorFlow trainer does not write."""
+        if pointers.COACH in wanted:
+            return None
+        found = {
+            name: self._source.get(wanted[name].key, limit=pointers.MAX_BYTES)
+            for name in pointers.NAMES
+            if name in wanted and wanted[name].content.size <= pointers.MAX_BYTES
+        }
+        try:
+            name = pointers.resolve(found, "", self._source.url)
+        except DamagedError:
+            return None  # Any framework may call a file of its own `checkpoint`.
+        if name and any(pointers.belongs(key, name) for key in wanted):
+            return pointers.coach_pointer(name)
+        return None
+
+
+def _flatten(files: Sequence[FileRecord]) -> tuple[dict[str, Stored], dict[str, Stored]]:
+    """The plain objects and the pointers, by key. A link becomes a copy of what it leads to."""
+    regular = {file.path: stored for file in files if (stored := file.stored)}
+    found = dict(regular)
+    for link in files:
+        if link.target:
+            goal = posixpath.normpath(posixpath.join(posixpath.dirname(link.path), link.target))
+            for path, stored in regular.items():
+                if f"{path}/".startswith(f"{goal}/"):
+                    found[link.path + path.removeprefix(goal)] = stored
+    leading = {file.path for file in files if file.pointer and file.stored}.union(pointers.NAMES)
+    plain: dict[str, Stored] = {}
+    pointing: dict[str, Stored] = {}
+    for path, stored in found.items():
+        key = key_for(path)
+        if key.startswith(".piton/"):
+            raise ConfigError(f"{path!r} cannot be an object's name; rename it to publish it")
+        if not key.startswith(_NEVER_PUBLISHED):
+            (pointing if path in leading else plain)[key] = stored
+    return plain, pointing

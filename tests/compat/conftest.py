@@ -1,0 +1,24 @@
+import pytest
+
+from tests.compat.helpers import data_store
+
+
+@pytest.fixture
+def bucket_name(s3_url):
+    return s3_url.split("/")[2]
+
+
+@pytest.fixture
+def bucket(minio, bucket_name):
+    """The root of the test's bucket, not through the proxy."""
+    return minio.store(f"s3://{bucket_name}")
+
+
+@pytest.fixture
+def coach(minio, proxy, bucket_name, tmp_path, monkeypatch):
+    """Makes a data store, through the proxy, for a directory below tmp_path."""
+    monkeypatch.setenv("ACCESS_KEY_ID", minio.access_key)
+    monkeypatch.setenv("SECRET_ACCESS_KEY", minio.secret_key)
+    return lambda name, **options: data_store(
+        proxy.endpoint, bucket_name, tmp_path / name, **options
+    )

@@ -1,0 +1,182 @@
+"""Batches of experience as lines of RLlib's JSON format. docs/experience.md describes it."""
+
+import json
+import warnings
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from piton.data import packing
+from piton.errors import ConfigError, DamagedError
+
+
+class Batch(dict[str, Any]):
+    """One agent's steps, as columns by name."""
+
+    @property
+    def count(self) -> int:
+        """The number of steps."""
+        return _steps(self) or 0
+
+
+@dataclass
+class MultiAgentBatch:
+    """A batch for each policy. `count` is the number of environment steps."""
+
+    policy_batches: Mapping[str, Mapping[str, Any]]
+    count: int
+
+
+AnyBatch = Batch | MultiAgentBatch
+
+
+def _steps(column: Any) -> int | None:
+    if isinstance(column, dict):
+        # Recurrent state has a row for each sequence, not for each step.
+        parts = (v for k, v in column.items() if not str(k).startswith(("seq_lens", "state_")))
+        return next((steps for steps in map(_steps, parts) if steps is not None), None)
+    if isinstance(column, tuple) and column:
+        return _steps(column[0])
+    return len(column) if isinstance(column, list) or getattr(column, "ndim", None) else None
+
+
+def _plain(value: Any) -> Any:
+    """What JSON can hold in place of a value that it cannot."""
+    if isinstance(value, np.ndarray):
+        return value.tolist()
+    if isinstance(value, np.datetime64 | np.timedelta64):
+        if np.isnat(value):
+            return "null"
+    elif isinstance(value, np.floating):
+        return float(value)
+    elif isinstance(value, np.integer | np.bool_):
+        return value.item()
+    elif not isinstance(value, np.generic) and hasattr(value, "tolist"):
+        return value.tolist()
+    warnings.warn(
+        f"a {type(value).__name__} in a batch is written as text, and is read back as text; "
+        "convert it, or list its column in compress_columns",
+        stacklevel=2,
+    )
+    return str(value)
+
+
+def _with_plain_keys(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {_plain_key(key): _with_plain_keys(item) for key, item in value.items()}
+    if isinstance(value, np.ndarray):
+        return _with_plain_keys(value.tolist())
+    if isinstance(value, list | tuple):
+        return [_with_plain_keys(item) for item in value]
+    return value
+
+
+def _plain_key(key: Any) -> Any:
+    return key.item() if isinstance(key, np.generic) else key
+
+
+_to_json = json.JSONEncoder(default=_plain).encode
+
+
+def _member(name: Any) -> bytes:
+    if isinstance(name, str):
+        return f"{_to_json(name)}: ".encode()
+    return _to_json({_plain_key(name): 0})[1:-2].encode()
+
+
+def _column(value: Any, compress: bool) -> bytes:
+    if compress and packing.AVAILABLE:
+        return b'"%b"' % packing.pack(value)
+    try:
+        text = _to_json(value.tolist() if isinstance(value, np.ndarray) else value)
+    except TypeError:
+        text = _to_json(_with_plain_keys(value))
+    # Ray unpacks every string, and drops the record when that fails.
+    if text.startswith('"') and packing.AVAILABLE:
+        return _column(json.loads(text), compress=True)
+    return text.encode()
+
+
+def _columns(batch: Any, compress: Collection[str]) -> Iterator[bytes]:
+    if not isinstance(batch, Mapping):
+        raise ConfigError(f"a batch is a mapping of columns, not a {type(batch).__name__}")
+    for name, value in batch.items():
+        if name == "type":
+            raise ConfigError("a column named 'type' would hide the record's type; rename it")
+        yield _member(name) + _column(value, name in compress)
+
+
+def encode(batch: Any, compress: Collection[str]) -> bytes:
+    """One line. Whatever has `policy_batches` and `count`, as Ray's class does, is multi-agent."""
+    if not hasattr(batch, "policy_batches"):
+        return b"%b}\n" % b", ".join([b'{"type": "SampleBatch"', *_columns(batch, compress)])
+    policies = b", ".join(
+        b"%b{%b}" % (_member(policy), b", ".join(_columns(columns, compress)))
+        for policy, columns in batch.policy_batches.items()
+    )
+    template = b'{"type": "MultiAgentBatch", "count": %d, "policy_batches": {%b}}\n'
+    return template % (batch.count, policies)
+
+
+def decode(line: bytes, *, allow_pickle: bool) -> AnyBatch:
+    """DamagedError is for a corrupt record; ConfigError for a whole one that is refused."""
+    try:
+        record = json.loads(line)
+    except (ValueError, RecursionError) as error:
+        raise DamagedError(f"it is not JSON ({error})") from None
+    if isinstance(record, dict) and "type" not in record:
+        record = record.get("value")  # Ray's dataset writer wraps each record.
+    match record:
+        case {"type": "SampleBatch", **columns}:
+            return _batch(columns, allow_pickle)
+        case {"type": "MultiAgentBatch", "count": int(count), "policy_batches": dict(policies)}:
+            batches = {name: _batch(columns, allow_pickle) for name, columns in policies.items()}
+            return MultiAgentBatch(batches, count)
+    raise DamagedError("it is neither a SampleBatch nor a MultiAgentBatch with its count")
+
+
+def _batch(columns: Any, allow_pickle: bool) -> Batch:
+    if not isinstance(columns, dict):
+        raise DamagedError("a policy's batch is not a JSON object")
+    batch = Batch()
+    for name, value in columns.items():
+        if isinstance(value, str) and value.startswith(packing.MARK):
+            value = packing.unpack(value, allow_pickle=allow_pickle)
+        batch[name] = _array(value) if isinstance(value, list) and name != "infos" else value
+    return batch
+
+
+def _array(rows: Sequence[Any]) -> Any:
+    try:
+        return np.array(rows)
+    except ValueError:  # The rows differ in length.
+        return np.fromiter(rows, dtype=object, count=len(rows))
+
+
+def concatenate(batches: Sequence[Any]) -> Any:
+    """The steps of several batches in one. A single agent's count as `default_policy`."""
+    if len(batches) == 1:
+        return batches[0]
+    if all(isinstance(batch, Batch) for batch in batches):
+        return Batch(_join(batches))
+    policies: dict[str, list[Batch]] = {}
+    for batch in batches:
+        for name, columns in getattr(batch, "policy_batches", {"default_policy": batch}).items():
+            policies.setdefault(name, []).append(columns)
+    joined = {name: concatenate(parts) for name, parts in policies.items()}
+    return MultiAgentBatch(joined, sum(batch.count for batch in batches))
+
+
+def _join(parts: Sequence[Any]) -> Any:
+    first = parts[0]
+    if isinstance(first, dict):
+        if any(part.keys() != first.keys() for part in parts):
+            raise ConfigError("records with different columns cannot be joined into one batch")
+        return {name: _join([part[name] for part in parts]) for name in first}
+    if isinstance(first, tuple):
+        return tuple(map(_join, zip(*parts, strict=True)))
+    if isinstance(first, list):
+        return [row for part in parts for row in part]
+    return np.concatenate([np.atleast_1d(part) for part in parts])

@@ -1,0 +1,133 @@
+"""Carries finished files from a private spool to a bucket, for writers that have no sidecar."""
+
+import contextlib
+import logging
+import multiprocessing.util
+import os
+import secrets
+import shutil
+import signal
+import tempfile
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from types import FrameType
+
+from piton.data.destinations import Prefix
+from piton.errors import ForbiddenError, PitonError, UnavailableError
+from piton.store import Store
+
+log = logging.getLogger(__name__)
+
+_working: set["Courier"] = set()
+
+
+@dataclass
+class _Parcel:
+    path: Path
+    name: str
+    other_names: Iterator[str]
+
+
+class Courier:
+    """Sends in a thread, and once more when the process exits or gets SIGTERM.
+
+    `collect(urgent)` asks the writer to `add` its open file: at once, or if that is old.
+    """
+
+    def __init__(self, store: Store, collect: Callable[[bool], None]) -> None:
+        _try_writing(store)
+        self.spool = Path(tempfile.mkdtemp(prefix="piton-spool-"))
+        self._prefix = Prefix(store)
+        self._collect = collect
+        self._queue: deque[_Parcel] = deque()
+        self._sending = threading.RLock()
+        self._closed = threading.Event()
+        self._failure: Exception | None = None
+        self._pid = os.getpid()
+        # Unlike atexit, this also runs at the end of a multiprocessing child.
+        self._at_exit = multiprocessing.util.Finalize(None, self.close, exitpriority=0)
+        _working.add(self)
+        _replace_sigterm(signal.SIG_DFL, _on_sigterm)
+        threading.Thread(target=self._work, name="piton-courier", daemon=True).start()
+
+    def add(self, path: Path, other_names: Iterator[str]) -> None:
+        """The file gets its own name in the bucket or, if that is in use, the first free other."""
+        self._queue.append(_Parcel(path, path.name, other_names))
+
+    def check(self) -> None:
+        """Raise a failure that waiting will not mend, such as a denial."""
+        if failure := self._failure:
+            self._failure = None
+            raise failure
+
+    def flush(self) -> None:
+        self._collect(True)
+        self._send()
+
+    def close(self) -> None:
+        if self._closed.is_set():
+            return
+        self.flush()
+        self._closed.set()
+        self._at_exit.cancel()
+        _working.discard(self)
+        if not _working:
+            _replace_sigterm(_on_sigterm, signal.SIG_DFL)
+        shutil.rmtree(self.spool)
+
+    def _send(self) -> None:
+        with self._sending:
+            while self._queue:
+                parcel = self._queue[0]
+                data = parcel.path.read_bytes()
+                try:
+                    while not self._prefix.create(parcel.name, data):
+                        parcel.name = next(parcel.other_names)
+                except PitonError as error:
+                    raise type(error)(f"{error}; the records are still in {self.spool}") from error
+                self._queue.popleft()
+                parcel.path.unlink()
+            self._failure = None
+
+    def _work(self) -> None:
+        pause = 0.2
+        while not self._closed.wait(pause):
+            try:
+                self._collect(False)
+                self._send()
+                pause = 0.2
+            except UnavailableError as error:
+                log.warning("will try again: %s", error)
+                pause = 5
+            except (PitonError, OSError) as error:
+                self._failure, pause = error, 5
+
+
+def _try_writing(store: Store) -> None:
+    """So that a wrong bucket or key fails now, and not after hours of recording."""
+    key = f".piton-probe-{secrets.token_hex(8)}"
+    store.put(key, b"")
+    with contextlib.suppress(ForbiddenError):
+        store.delete([key])
+
+
+def _replace_sigterm(old: object, new: Callable[[int, FrameType | None], None] | int) -> None:
+    """A program's own handler is left alone. So is process 1, which SIGTERM does not end."""
+    in_main = threading.current_thread() is threading.main_thread()
+    if in_main and os.getpid() != 1 and signal.getsignal(signal.SIGTERM) is old:
+        signal.signal(signal.SIGTERM, new)
+
+
+def _on_sigterm(number: int, _: FrameType | None) -> None:
+    signal.signal(number, signal.SIG_DFL)
+    try:
+        for courier in [courier for courier in _working if courier._pid == os.getpid()]:
+            try:
+                courier.flush()
+            except (PitonError, OSError) as error:
+                log.error("%s", error)
+    finally:
+        signal.raise_signal(number)

@@ -1,0 +1,101 @@
+"""Places that take new files, and never replace one."""
+
+import contextlib
+import os
+import secrets
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Protocol
+
+from piton.errors import (
+    AlreadyExistsError,
+    ConfigError,
+    DamagedError,
+    ForbiddenError,
+    NotFoundError,
+    UnfencedStoreError,
+)
+from piton.store import Store
+
+
+def samples_directory(given: str | os.PathLike[str] | None) -> Path:
+    """The directory, created. By default it is the one that the sidecar mirrors."""
+    location = os.environ.get("PITON_SAMPLES_DIR") if given is None else os.fspath(given)
+    if not location:
+        raise ConfigError(
+            "there is no directory to write to; pass one, or set PITON_SAMPLES_DIR, "
+            "as samples.path and `piton run --samples` do"
+        )
+    if "://" in location:
+        raise ConfigError(f"{location} is a URL; give a directory, and let the sidecar mirror it")
+    directory = Path(os.path.abspath(os.path.expanduser(location)))
+    directory.mkdir(parents=True, exist_ok=True)
+    return directory
+
+
+class Destination(Protocol):
+    def names(self, start: str) -> Iterable[str]:
+        """The names in use that begin with `start`, as far as they can be listed."""
+
+    def create(self, name: str, data: bytes) -> bool:
+        """Write a whole file. False if the name is in use."""
+
+
+class Folder:
+    def __init__(self, directory: Path) -> None:
+        self._directory = directory
+
+    def names(self, start: str) -> list[str]:
+        return [name for name in os.listdir(self._directory) if name.startswith(start)]
+
+    def create(self, name: str, data: bytes) -> bool:
+        # The sidecar ignores *.tmp. A link, unlike a rename, refuses a name that is in use.
+        staged = self._directory / f"{name}.{secrets.token_hex(4)}.tmp"
+        try:
+            staged.write_bytes(data)
+            os.link(staged, self._directory / name)
+        except FileExistsError:
+            return False
+        finally:
+            staged.unlink(missing_ok=True)
+        return True
+
+
+class Prefix:
+    """Works with credentials that may only put, and on stores without put-if-absent."""
+
+    def __init__(self, store: Store, folder: str = "") -> None:
+        self._store = store
+        self._folder = folder
+        self._seen_free: str | None = None
+
+    def names(self, start: str) -> list[str]:
+        try:
+            listing = self._store.list(self._folder + start)
+            return [info.key.removeprefix(self._folder) for info in listing]
+        except ForbiddenError:
+            return []
+
+    def create(self, name: str, data: bytes) -> bool:
+        key = self._folder + name
+        retry = key == self._seen_free
+        if not retry:
+            with contextlib.suppress(NotFoundError, ForbiddenError):
+                self._store.stat(key)
+                return False
+            self._seen_free = key
+        ours = True
+        try:
+            self._store.put(key, data, if_absent=True)
+        except UnfencedStoreError:
+            self._store.put(key, data)
+        except AlreadyExistsError:
+            ours = retry and self._holds(key, data)  # The put that failed may have landed.
+        self._seen_free = None
+        return ours
+
+    def _holds(self, key: str, data: bytes) -> bool:
+        try:
+            return self._store.get(key, limit=len(data)) == data
+        except (DamagedError, ForbiddenError):
+            return False

@@ -1,0 +1,136 @@
+"""Finds and opens experience files: local or in a bucket, plain, zipped or still growing."""
+
+import fnmatch
+import glob
+import os
+import re
+import tempfile
+import zipfile
+import zlib
+from collections.abc import Iterable, Iterator
+from functools import partial
+
+from piton.data.urls import split_url
+from piton.errors import ConfigError, DamagedError, NotFoundError
+from piton.store import Store, open_store
+from piton.streams import Stream, find_stream, list_streams, read_stream
+
+SUFFIXES = (".json", ".zip")
+_CHUNK_BYTES = 1 << 20
+
+Location = str | os.PathLike[str]
+
+
+class Files:
+    def __init__(self) -> None:
+        self._buckets: dict[str, Store] = {}
+
+    def find(self, inputs: Location | Iterable[Location]) -> list[str]:
+        """One location is a file, a directory, a prefix or a glob. A list is taken literally."""
+        if isinstance(inputs, list | tuple):
+            found = [os.path.expanduser(item) for item in inputs]
+        elif isinstance(inputs, str | os.PathLike):
+            location = os.fspath(inputs).removeprefix("file://")
+            matches = self._remote(location) if "://" in location else _local(location)
+            found = sorted(matches, key=_numeric_order)
+        else:
+            raise ConfigError(f"inputs must be a path, a URL or a list, not {inputs!r}")
+        if not found:
+            raise ConfigError(f"no experience files (*.json, *.zip) were found in {inputs!r}")
+        return found
+
+    def read(self, file: str) -> Iterator[tuple[str, Iterable[bytes]]]:
+        """The name and the chunks of a file, or of each JSON file in a zip."""
+        if not file.endswith(".zip"):
+            yield file, self._chunks(file)
+        elif "://" not in file:
+            yield from _members(file, file)
+        else:
+            with tempfile.NamedTemporaryFile() as copy:
+                copy.writelines(self._chunks(file))
+                copy.flush()
+                yield from _members(copy.name, file)
+
+    def _chunks(self, file: str) -> Iterator[bytes]:
+        if "://" not in file.removeprefix("file://"):
+            with open(file.removeprefix("file://"), "rb") as local:
+                yield from iter(partial(local.read, _CHUNK_BYTES), b"")
+            return
+        store, key = self._split(file)
+        stream = find_stream(store, key)
+        if stream is None:
+            raise NotFoundError(f"{file} does not exist")
+        yield from read_stream(store, stream)
+
+    def _split(self, url: str) -> tuple[Store, str]:
+        bucket, key = split_url(url)
+        if bucket not in self._buckets:
+            self._buckets[bucket] = open_store(f"s3://{bucket}")
+        return self._buckets[bucket], key
+
+    def _remote(self, url: str) -> list[str]:
+        store, key = self._split(url)
+        if key and not key.endswith("/") and find_stream(store, key):
+            return [url]
+        if wildcard := re.search(r"[*?[]", key):
+            folder = key[: wildcard.start()].rpartition("/")[0]
+            streams = [s for s in list_streams(store, folder) if _matches(s.key, key)]
+        else:
+            streams = _in_folder(list_streams(store, key), key)
+        return [f"{store.url}/{stream.key}" for stream in streams]
+
+
+def _in_folder(streams: list[Stream], folder: str) -> list[Stream]:
+    """The files directly in it or, if there are none, what writers made anywhere below it."""
+    depth = len(re.findall("[^/]+", folder))
+    direct = [s for s in streams if s.key.count("/") == depth and s.key.endswith(SUFFIXES)]
+    return direct or [s for s in streams if _matches(s.key, "**/output-*.json")]
+
+
+def _matches(key: str, pattern: str) -> bool:
+    """As a glob does: `*` stays within one folder, and `**` stands for any number of them."""
+    part, more, rest = pattern.partition("/")
+    name, deeper, below = key.partition("/")
+    if part == "**":
+        return not more or _matches(key, rest) or (bool(deeper) and _matches(below, pattern))
+    return (
+        fnmatch.fnmatchcase(name, part) and more == deeper and (not more or _matches(below, rest))
+    )
+
+
+def _local(location: str) -> list[str]:
+    path = os.path.abspath(os.path.expanduser(location))
+    if os.path.isfile(path):
+        return [path]
+    patterns = [f"{glob.escape(path)}/*{s}" for s in SUFFIXES] if os.path.isdir(path) else [path]
+    found = {file for pattern in patterns for file in glob.glob(pattern, recursive=True)}
+    # Ray extracts x.zip to x.json beside it, which would then be read twice.
+    found -= {f"{file.removesuffix('.zip')}.json" for file in found if file.endswith(".zip")}
+    return list(filter(os.path.isfile, found))
+
+
+def _numeric_order(name: str) -> tuple[str, str]:
+    """So that a writer's file 10 follows its file 9."""
+    return re.sub("[0-9]+", lambda digits: digits[0].zfill(20), name), name
+
+
+def _members(path: str, where: str) -> Iterator[tuple[str, Iterable[bytes]]]:
+    def chunks(member: zipfile.ZipInfo) -> Iterator[bytes]:
+        try:
+            with archive.open(member) as body:
+                yield from iter(partial(body.read, _CHUNK_BYTES), b"")
+        except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
+            raise DamagedError(f"{where} cannot be unzipped: {error}") from error
+
+    try:
+        archive = zipfile.ZipFile(path)
+    except zipfile.BadZipFile as error:
+        raise DamagedError(f"{where} cannot be unzipped: {error}") from error
+    with archive:
+        members = [
+            m for m in archive.infolist() if re.search(r"(^|/)[^./][^/]*\.json$", m.filename)
+        ]
+        if not members:
+            raise DamagedError(f"{where} holds no .json file")
+        for member in members:
+            yield f"{where}:{member.filename!r}", chunks(member)

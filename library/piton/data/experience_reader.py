@@ -1,0 +1,145 @@
+"""Reads experience: what is there, or what arrives."""
+
+import fnmatch
+import math
+import posixpath
+import time
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from piton.data import records
+from piton.data.batches import AnyBatch
+from piton.data.experience_files import Files, Location
+from piton.data.records import OnError, Parser
+from piton.errors import WaitTimeoutError
+from piton.run import Journal
+from piton.store import open_store
+from piton.streams import Stream, Tail, list_streams, read_stream
+
+POLL_SECONDS = 0.5
+
+
+class ExperienceReader:
+    """Each record of some files once, in a stable order.
+
+        for batch in ExperienceReader("s3://training/ppo/samples"):
+            learn(batch["obs"], batch["rewards"])
+
+    `inputs` is a file, a directory, an `s3://` prefix, a glob, or a list of files.
+    Packed columns may hold only arrays and plain containers, unless `allow_pickle` is set.
+    """
+
+    def __init__(
+        self,
+        inputs: Location | Iterable[Location],
+        *,
+        on_error: OnError = "raise",
+        allow_pickle: bool = False,
+    ) -> None:
+        self._parser = Parser(on_error, allow_pickle)
+        self._source = Files()
+        self.files = self._source.find(inputs)
+
+    @property
+    def skipped(self) -> int:
+        """How many corrupt or cut-off records were passed over."""
+        return self._parser.skipped
+
+    def __iter__(self) -> Iterator[AnyBatch]:
+        for file in self.files:
+            yield from (batch for batch in self._lines(file) if batch is not None)
+
+    def _lines(self, file: str) -> Iterator[AnyBatch | None]:
+        """None stands for a line that holds no batch."""
+        for name, chunks in self._source.read(file):
+            for number, line in enumerate(records.lines(chunks, name), 1):
+                yield self._parser.parse(line, f"{name}, line {number}")
+
+
+class ExperienceFollower:
+    """Each record that a run's trainers and followers mirror, once, as it arrives.
+
+        for batch in ExperienceFollower("s3://training/ppo"):
+            learn(batch)
+
+    Iteration ends when the run has finished, and raises WaitTimeoutError after `idle_timeout`
+    seconds without a record. The run's own trainer calls `poll`, which does not wait.
+    `include` is a glob for the files' names. The records of one file keep their order.
+    """
+
+    def __init__(
+        self,
+        run: Location,
+        *,
+        include: str = "output-*.json",
+        skip_existing: bool = False,
+        idle_timeout: float | None = None,
+        on_error: OnError = "raise",
+        allow_pickle: bool = False,
+    ) -> None:
+        self._parser = Parser(on_error, allow_pickle)
+        self._store = open_store(str(run))
+        self._include = include
+        self._idle_timeout = math.inf if idle_timeout is None else idle_timeout
+        existing = list_streams(self._store) if skip_existing else []
+        self.load_state_dict({"offsets": {stream.key: stream.size for stream in existing}})
+
+    @property
+    def skipped(self) -> int:
+        """How many corrupt or cut-off records were passed over."""
+        return self._parser.skipped
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the last batch that was yielded. Save it with the model."""
+        return {"offsets": dict(self._offsets)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._offsets: dict[str, int] = dict(state["offsets"])
+        self._tail = Tail(self._store)
+        self._unread: dict[str, Stream] = {}
+
+    def poll(self) -> Iterator[AnyBatch]:
+        """The batches that are stored now. Those that are not taken come with the next poll."""
+        return self._poll(rescan=False)
+
+    def __iter__(self) -> Iterator[AnyBatch]:
+        journal = Journal(self._store)
+        entry = journal.newest()
+        active = time.monotonic()
+        while True:
+            # Asked before the poll, so that the last one sees all that preceded the end.
+            finished = entry is not None and entry.state == "finished"
+            for batch in self._poll(rescan=finished):
+                yield batch
+                active = time.monotonic()
+            if finished:
+                return
+            if time.monotonic() - active >= self._idle_timeout:
+                state = f"the run is {entry.state}" if entry else "no trainer has started there"
+                raise WaitTimeoutError(
+                    f"no new {self._include} record reached {self._store.url}/samples in "
+                    f"{self._idle_timeout:g} s, and {state}; check the URL and the writers"
+                )
+            time.sleep(POLL_SECONDS)
+            entry = (journal.after(entry) or entry) if entry else journal.newest()
+
+    def _poll(self, *, rescan: bool) -> Iterator[AnyBatch]:
+        for stream in self._tail.poll(rescan=rescan):
+            if fnmatch.fnmatchcase(posixpath.basename(stream.key), self._include):
+                self._unread[stream.key] = stream
+        for key, stream in list(self._unread.items()):
+            yield from self._read(stream)
+            self._unread.pop(key, None)
+
+    def _read(self, stream: Stream) -> Iterator[AnyBatch]:
+        url, offset = f"{self._store.url}/{stream.key}", self._offsets.get(stream.key, 0)
+        for line in records.lines(read_stream(self._store, stream, offset), url):
+            # Moved on first, so that a poll after a corrupt record does not meet it again.
+            where, offset = f"{url}, byte {offset:,}", offset + len(line)
+            whole = line.endswith(b"\n")
+            if whole:
+                self._offsets[stream.key] = offset
+            # A line with no end that does not parse may yet be completed.
+            if (batch := self._parser.parse(line, where)) is not None:
+                self._offsets[stream.key] = offset
+                yield batch

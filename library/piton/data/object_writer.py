@@ -1,0 +1,31 @@
+"""One object, written like a file."""
+
+import contextlib
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO
+
+from piton.data.urls import split_url
+from piton.errors import ConfigError
+from piton.store import Transfer, Upload, open_store
+
+
+@contextlib.contextmanager
+def write_object(url: str) -> Iterator[IO[bytes]]:
+    """A seekable file that becomes the object when the block ends without an exception.
+
+        with write_object("s3://models/gpt.pt") as file:
+            torch.save(model.state_dict(), file)
+
+    Until then it lies in the temporary directory, and an earlier object is untouched.
+    """
+    bucket, key = split_url(url)
+    if not key or key.endswith("/"):
+        raise ConfigError(f"{url} names a folder; give s3://bucket/key")
+    store = open_store(f"s3://{bucket}")
+    with tempfile.TemporaryDirectory(prefix="piton-") as directory:
+        path = Path(directory, "object")
+        with path.open("w+b") as file:
+            yield file
+        Transfer(store).upload([Upload(key, path)])

@@ -1,0 +1,9 @@
+from piton.errors import ConfigError
+
+
+def split_url(url: str) -> tuple[str, str]:
+    """`s3://bucket/a//b` gives `bucket` and `a//b`."""
+    bucket, _, key = url.removeprefix("s3://").partition("/")
+    if not (url.startswith("s3://") and bucket):
+        raise ConfigError(f"{url!r} is not of the form s3://bucket/key")
+    return bucket, key

@@ -1,0 +1,205 @@
+"""Steps, metrics, needs and pointers."""
+
+import json
+
+import pytest
+
+from piton import tf_state
+from piton.errors import DamagedError
+from piton_sidecar.layouts import Pointer
+from tests.layouts import orders
+from tests.layouts.files import as_json, opaque, safetensors, tf_index, torch
+from tests.layouts.scene import Scene
+from tests.layouts.test_cuts import Run
+from tests.support import public_data
+
+
+def trainer(step, **state):
+    return {
+        f"checkpoint-{step}/model.safetensors": safetensors(step),
+        f"checkpoint-{step}/optimizer.pt": torch(step),
+        f"checkpoint-{step}/trainer_state.json": as_json(global_step=step, **state),
+    }
+
+
+def test_the_trainers_metrics_are_those_of_the_step_and_its_best_is_needed(scene):
+    log = [
+        {"step": 1, "eval_loss": 0.1},
+        {"step": 2, "loss": 0.7, "grad_norm": float("nan")},
+        {"step": 2, "eval_loss": 0.4},
+    ]
+    scene.save(trainer(1))
+    unit = scene.save(trainer(2, log_history=log, best_model_checkpoint="/out/checkpoint-1"))
+    assert unit.metrics == {"loss": 0.7, "eval_loss": 0.4}
+    assert unit.needs == ("checkpoint-1",)
+
+
+def test_the_trainers_sentinel_holds_a_whole_save_back(scene):
+    assert scene.save({"checkpoint-1/checkpoint-is-incomplete.txt": b"", **trainer(1)}) is None
+    scene.remove("checkpoint-1/checkpoint-is-incomplete.txt")
+    assert scene.commit("gone").step == 1
+
+
+@pytest.mark.parametrize("stored", [True, False])
+def test_a_step_that_is_saved_again_does_not_count_its_old_marker(scene, stored):
+    scene.save(trainer(1))
+    if not stored:
+        scene.stored.clear()
+    *files, marker = trainer(1).items()
+    for path, content in files:
+        assert scene.save({path: content}) is None
+    scene.write(*marker)
+    assert scene.commit().step == 1
+
+
+def test_weights_that_a_callback_adds_later_make_a_revision(scene):
+    scene.save(trainer(1))
+    scene.write("checkpoint-1/ema.pt", torch(1))
+    assert "checkpoint-1/ema.pt" in scene.commit().paths
+
+
+def test_a_state_of_another_step_is_refused(scene):
+    scene.save({**trainer(1), "checkpoint-1/trainer_state.json": as_json(global_step=2)})
+    assert scene.why_not("checkpoint-1") == "trainer_state.json is of step 2, not 1"
+
+
+def test_the_final_model_is_loose_and_events_are_logs(scene):
+    scene.save({**trainer(1), "model.safetensors": b"\x10", "runs/a/events.out.tfevents.1": b"x"})
+    assert scene.found.loose == {"model.safetensors", "runs", "runs/a"}
+    assert scene.found.logs == {"runs/a/events.out.tfevents.1"}
+    assert "cut off" in scene.evidence.flaw("model.safetensors")
+
+
+def test_lightning_needs_last_and_the_top_k(scene):
+    best, worse, newest = (f"epoch={n}-val_loss=0.{n}5.ckpt" for n in (1, 2, 3))
+    scene.save({best: torch(1), worse: torch(2), "last.ckpt": torch(2)})
+    state = torch(3, callbacks={"best_k_models": {f"/out/{best}": 0, f"/out/{newest}": 0}})
+    unit = scene.save({newest: state})
+    assert (unit.step, unit.metrics, unit.needs) == (3, {"val_loss": 0.35}, (best, "last.ckpt"))
+    scene.stored.pop(newest)
+    scene.write("last.ckpt", state[:50])
+    assert scene.why_not(newest) == "it needs last.ckpt, which is incomplete"
+    unit = scene.save({"last.ckpt": state})
+    assert (unit.name, unit.needs) == ("last.ckpt", (best, newest))
+
+
+@pytest.mark.parametrize(
+    ("order", "path", "pointer"),
+    [
+        (orders.deepspeed, "latest", Pointer(b"global_step100")),
+        (orders.megatron, "latest_checkpointed_iteration.txt", Pointer(b"100")),
+        (orders.coach, ".coach_checkpoint", Pointer(b"1_Step-100.ckpt")),
+        (orders.unknown_directories, "latest", Pointer(b"step100")),
+    ],
+)
+def test_a_pointer_names_its_own_checkpoint_when_the_trainer_is_ahead(
+    tmp_path, order, path, pointer
+):
+    run = Run(tmp_path, order)
+    run.finish()
+    run.finish()
+    assert run.scene.found.units[0].pointers[path] == pointer
+    assert path in run.scene.found.pointers - run.scene.found.loose
+
+
+def test_lightnings_link_is_made_while_it_is_being_replaced(tmp_path):
+    run = Run(tmp_path, orders.lightning)
+    run.finish()
+    run.scene.remove("last.ckpt")
+    unit = run.scene.save({"epoch=0-step=200.ckpt": torch(200)})
+    assert unit.pointers == {"last.ckpt": Pointer(target=unit.name)}
+
+
+@pytest.mark.parametrize("text", ["100\n", "100\r\n", "\ufeff100", " 0100 "])
+def test_a_tracker_that_was_typed_is_understood(tmp_path, text):
+    scene = Scene(tmp_path, preset="megatron")
+    files = {"iter_0000100/a.pt": torch(1), "latest_checkpointed_iteration.txt": text.encode()}
+    assert scene.save(files).step == 100
+
+
+@pytest.mark.parametrize(
+    "template", ["{n}\n", "/out/step_{n}/\n", '{{"step": {n}, "path": "step_{n}"}}']
+)
+def test_a_scripts_own_pointer_keeps_its_form(scene, template):
+    for n in (9, 10):
+        scene.save({f"step_{n}/a.pt": torch(n), "latest.txt": template.format(n=n).encode()})
+    made = [unit.pointers["latest.txt"].content.decode() for unit in scene.found.units]
+    assert made == [template.format(n=n) for n in (9, 10)]
+
+
+def test_a_scripts_own_links_are_followed(scene):
+    for n in (1, 2, 3):
+        scene.write(f"step_{n}/a.pt", torch(n))
+    scene.link("latest.pt", scene.root / "step_3/a.pt")
+    scene.link("best", "step_1")
+    unit = scene.look("succeeded")["step_2"]
+    assert (unit.pointers, unit.needs) == (
+        {"latest.pt": Pointer(target="step_2/a.pt")},
+        ("step_1",),
+    )
+    assert scene.found.loose == {"best"}
+
+
+def test_rays_snapshot_lists_only_what_is_restored(scene):
+    names = [f"checkpoint_{letter}" for letter in "abc"]
+    results = [{"checkpoint_dir_name": n, "metrics": {"loss": i}} for i, n in enumerate(names)]
+    snapshot = as_json(
+        checkpoint_results=results,
+        checkpoint_report_indices=[1, 2, 3],
+        latest_checkpoint_result=results[2],
+    )
+    files = {f"{name}/a.pt": torch(1) for name in names}
+    scene.save({**files, "checkpoint_manager_snapshot.json": snapshot})
+    unit = scene.look()["checkpoint_b"]
+    assert (unit.needs, unit.metrics) == (("checkpoint_a",), {"loss": 1})
+    assert json.loads(unit.pointers["checkpoint_manager_snapshot.json"].content) == {
+        "checkpoint_results": results[:2],
+        "checkpoint_report_indices": [1, 2],
+        "latest_checkpoint_result": results[1],
+    }
+
+
+def test_tune_needs_the_newest_of_each_trial(scene):
+    result = as_json(checkpoint_dir_name="checkpoint_000000", reward=3) + b"\n"
+    scene.save({"tuner.pkl": torch(0), "a/checkpoint_000000/m.pt": torch(1)})
+    scene.save({"a/checkpoint_000001/m.pt": torch(1)})
+    unit = scene.save({"b/checkpoint_000000/m.pt": torch(1), "b/result.json": result * 2})
+    assert (unit.needs, unit.metrics) == (("a/checkpoint_000001",), {"reward": 3})
+
+
+def test_rlkits_metric_comes_from_its_table(scene):
+    table = b"Epoch,eval/Average Returns\r\n4,1.5\r\n5,2.5\r\n6,3"
+    scene.save({"itr_5.pkl": torch(5), "itr_6.pkl": torch(6), "progress.csv": table})
+    assert [unit.metrics for unit in scene.found.units] == [{"eval/Average Returns": 2.5}, {}]
+
+
+def test_tensorflows_pointer_is_relative_and_lets_the_manager_rotate(scene):
+    files = {"ckpt-3.data-00000-of-00001": opaque(3), "ckpt-3.index": tf_index(3)}
+    unit = scene.save({**files, "checkpoint": b'model_checkpoint_path: "/elsewhere/ckpt-3"'})
+    state = tf_state.parse(unit.pointers["checkpoint"].content)
+    assert (state.current, state.history) == ("ckpt-3", ("ckpt-3",))
+    assert state.last_preserved < state.timestamps[0]
+
+
+@pytest.mark.parametrize(
+    ("folder", "name", "history"), [("absolute", "export", 1), ("relative", "model.ckpt-1000", 3)]
+)
+def test_published_tensorflow_pointers_are_read_and_written_alike(folder, name, history):
+    content = public_data(f"tensorflow/{folder}/checkpoint").read_bytes()
+    state = tf_state.parse(content)
+    assert (state.name, len(state.history)) == (name, history)
+    assert tf_state.render(state) == content
+    assert tf_state.parse(b"\xef\xbb\xbf" + content.replace(b"\n", b"\r\n\r\n")) == state
+
+
+def test_a_tensorflow_pointer_holds_any_name():
+    state = tf_state.CheckpointState('é "a"\\\n-1', ("x",), (1.5,), 0.5)
+    assert tf_state.parse(tf_state.render(state)) == state
+
+
+@pytest.mark.parametrize(
+    "content", [b"", b'model_checkpoint_path: "ckpt', b"last_preserved_timestamp: x"]
+)
+def test_a_cut_tensorflow_pointer_is_an_error(content):
+    with pytest.raises(DamagedError, match="checkpoint file"):
+        tf_state.parse(content)

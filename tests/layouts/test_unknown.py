@@ -1,0 +1,271 @@
+"""Layouts with no marker."""
+
+import os
+
+import pytest
+
+from tests.layouts.files import as_json, opaque, safetensors, torch
+
+
+def pair(step, folder=""):
+    return {f"{folder}model.pt": torch(step), f"{folder}optimizer.pt": torch(step)}
+
+
+def test_a_lone_save_is_trusted_at_rest_and_after_success_but_not_after_a_kill(scene):
+    scene.write("step_1/model.pt", torch(1))
+    assert "ended before" in scene.why_not("step_1", "gone")
+    assert scene.newest("unwatched").name == scene.newest("succeeded").name == "step_1"
+    assert "marker" in scene.found.caveat
+
+
+def test_the_first_save_says_when_to_look_again(scene):
+    scene.write("step_1/model.pt", torch(1))
+    scene.rest(2)
+    assert scene.look()["step_1"].recheck_in == pytest.approx(3)
+
+
+def test_the_silence_of_a_dead_trainer_is_not_rest(scene):
+    scene.write("step_1/model.pt", torch(1))
+    scene.look()
+    for _ in range(2):
+        scene.now += 60
+        scene.evidence.update(scene.tree(), trainer_running=False)
+    assert scene.newest("gone") is None
+
+
+def test_the_first_save_counts_once_the_second_begins(scene):
+    scene.write("step_1/model.pt", torch(1))
+    scene.write("step_2/model.pt")
+    assert scene.newest("gone").name == "step_1"
+
+
+def test_a_file_that_is_open_for_writing_holds_the_save_back(scene):
+    scene.save({"step_1/weights": opaque(1)})
+    scene.write("step_2/weights", opaque(2))
+    with open(scene.root / "step_2/weights", "ab"):
+        scene.rest(60)
+        assert scene.why_not("step_2") == "weights is open for writing"
+        assert scene.look()["step_2"].recheck_in
+    assert scene.newest().name == "step_2"
+
+
+@pytest.mark.skipif(os.geteuid() == 0, reason="root reads everything")
+def test_an_unreadable_file_holds_the_save_back(scene):
+    scene.write("step_1/model.pt", torch(1))
+    (scene.root / "step_1/model.pt").chmod(0)
+    assert scene.why_not("step_1", "succeeded").startswith("cannot read model.pt")
+
+
+def test_a_smaller_shape_is_accepted_when_the_trainer_moves_on_or_succeeds(scene):
+    scene.save(pair(1, "step_1/"))
+    assert scene.save({"step_2/model.pt": torch(2)}) is None
+    assert scene.newest("succeeded").name == "step_2"
+    scene.write("step_3/model.pt")
+    assert scene.commit().name == "step_2"
+    assert scene.save({"step_3/model.pt": torch(3)}).name == "step_3"
+
+
+def test_a_save_that_lacks_what_both_neighbours_have_is_never_complete(scene):
+    scene.save(pair(1, "step_1/"))
+    scene.write("step_2/model.pt", torch(2))
+    scene.save(pair(3, "step_3/"))
+    assert "optimizer.pt" in scene.why_not("step_2", "succeeded")
+
+
+def test_earlier_saves_on_disk_serve_as_history_at_rest(scene):
+    for path, content in {**pair(1, "step_1/"), "step_2/model.pt": torch(2)}.items():
+        scene.write(path, content)
+    assert scene.newest("unwatched").name == "step_1"
+
+
+def test_a_copied_directory_is_ordered_by_number(scene):
+    for step in (10, 2):
+        scene.write(f"step_{step}/model.pt", torch(step))
+    assert scene.newest("unwatched").step == 10
+
+
+def test_numbers_that_start_again_are_ordered_by_time(scene):
+    scene.save(pair(7, "save_7/"))
+    assert scene.save(pair(8, "save_0/")).name == "save_0"
+
+
+def test_a_restored_save_from_a_clock_that_ran_ahead_does_not_hide_new_ones(scene):
+    scene.write("step_1/model.pt", torch(1))
+    os.utime(scene.root / "step_1/model.pt", (2**32, 2**32))
+    scene.commit("unwatched")
+    (scene.root / "step_2").mkdir()
+    (scene.root / "step_2/model.pt").write_bytes(torch(2))
+    assert scene.commit().name == "step_2"
+
+
+@pytest.mark.parametrize("best", ["best.pt", "model_best.pt", "best/model.pt", "best_1.pt"])
+def test_a_best_file_is_stored_and_not_awaited(scene, best):
+    scene.save({**pair(1), best: torch(1)})
+    assert scene.save(pair(2)).step == 2
+    assert best in scene.found.loose
+
+
+def test_a_file_that_is_written_only_once_stops_being_awaited(scene):
+    scene.save({"config.json": b"{}", **pair(1), "vocabulary.pkl": torch(0)})
+    assert scene.save(pair(2)) is None
+    scene.write("model.pt", torch(3))
+    assert "optimizer.pt not yet" in scene.why_not(".")
+    scene.write("optimizer.pt", torch(3))
+    assert scene.commit().step == 3
+    assert scene.save(pair(4)).step == 4
+    assert scene.save({"model.pt": torch(5)}) is None
+
+
+def test_a_file_that_changes_at_every_step_does_not_unpair_the_others(scene):
+    scene.save({**pair(1), "losses.npy": opaque(0)})
+    for step in range(5):
+        scene.save({"losses.npy": opaque(step)})
+    scene.write("model.pt", torch(2))
+    for step in range(5):
+        assert scene.save({"losses.npy": opaque(step)}) is None
+
+
+def test_a_text_file_that_grows_between_saves_is_no_part_of_them(scene):
+    for path, content in pair(1).items():
+        scene.write(path, content)
+    for step in range(1, 8):
+        scene.write("losses.txt", b"0.5\n" * step, after=1)
+        scene.look()
+    assert scene.commit().paths == {"model.pt", "optimizer.pt"}
+    assert "losses.txt" in scene.found.loose
+
+
+def test_a_trainer_that_never_rests_is_learned_from_its_first_save(scene):
+    for step in (1, 2, 3):
+        scene.write("model.pt", torch(step), after=0.2)
+        assert scene.newest("gone") is None
+        scene.write("optimizer.pt", torch(step))
+        scene.look()
+    assert scene.newest("gone").step == 3
+
+
+def test_files_written_in_one_clock_tick_are_not_mixed(scene):
+    def save(step, names):
+        scene.now += 1
+        for name in names:
+            scene.write(name, torch(step), after=0)
+
+    save(1, ["optimizer.pt", "model.pt"])
+    scene.rest(60)
+    scene.commit()
+    save(2, ["optimizer.pt", "model.pt"])
+    save(3, ["optimizer.pt"])
+    scene.rest(60)
+    assert scene.newest() is None
+    save(4, ["optimizer.pt", "model.pt"])
+    assert scene.newest().step == 4
+
+
+def test_a_script_that_changes_its_write_order_is_followed_again(scene):
+    scene.save(pair(1))
+    commits = [scene.save(dict(reversed(pair(step).items()))) for step in (2, 3, 4)]
+    assert [unit and unit.step for unit in commits] == [None, 3, 4]
+    assert scene.save({"optimizer.pt": torch(5)}) is None
+
+
+def test_ranks_may_finish_in_any_order(scene):
+    scene.save({"rank0.pt": torch(1), "rank1.pt": torch(1)})
+    assert scene.save({"rank1.pt": torch(2), "rank0.pt": torch(2)}).step == 2
+    assert scene.save({"rank1.pt": torch(3)}) is None
+
+
+def test_a_numbered_name_that_is_saved_again_is_not_mixed(scene):
+    scene.save(pair(1, "slot_0/"))
+    scene.save(pair(2, "slot_1/"))
+    assert scene.save({"slot_0/model.pt": torch(3)}) is None
+    assert scene.save({"slot_0/optimizer.pt": torch(3)}).name == "slot_0"
+
+
+def test_snapshots_do_not_displace_the_pair_that_resumes(scene):
+    unit = scene.save({**pair(1), "model_1.pt": torch(1)})
+    assert (unit.name, scene.found.loose) == (".", {"model_1.pt"})
+
+
+def test_an_unknown_format_whose_size_varies_needs_a_living_trainer(scene):
+    scene.save({"step_1.dat": opaque(1, 9000)})
+    scene.write("step_2.dat", opaque(2, 9100))
+    assert "may be cut off" in scene.why_not("step_2.dat", "gone")
+    scene.rest(1.5)
+    assert scene.newest().step == 2
+
+
+def test_a_name_that_is_only_ever_a_json_file_is_a_checkpoint(scene):
+    assert scene.save({"state.json": as_json(step=3, loss=0.5)}).metrics == {"loss": 0.5}
+    scene.write("state.json", as_json(step=4))
+    assert scene.commit("gone").step == 4
+
+
+def test_settings_written_at_the_start_are_no_checkpoint(scene):
+    assert scene.save({"config.yaml": b"a: 1", "run_id.txt": b"x", "train.log": b"hi"}) is None
+    assert (scene.found.loose, scene.found.logs) == ({"config.yaml", "run_id.txt"}, {"train.log"})
+
+
+def test_arbitrary_files_are_one_checkpoint(scene):
+    paths = {"a.txt", "img_001.png", "img_002.png", "notes/file1.txt", "notes/\udcff \n.x", "empty"}
+    for path in paths:
+        scene.write(path, b"" if path == "empty" else b"x")
+    assert scene.newest("unwatched").paths == paths | {"notes"}
+
+
+def test_samples_and_evaluations_between_saves_are_no_checkpoints(scene):
+    scene.save({"ckpt_100.pt": torch(100), "eval_step_100.json": b"{}"})
+    extras = {"eval_step_150.json": b"{}", "samples/step_150/a.png": b"x", "final.pt": torch(1)}
+    assert scene.save(extras) is None
+    assert scene.found.loose >= extras.keys()
+
+
+def test_a_checkpoint_gains_files_and_one_that_loses_them_is_not_complete(scene):
+    scene.save(pair(1, "step_1/"))
+    scene.write("step_1/eval.json", b"{}")
+    assert "step_1/eval.json" in scene.commit().paths
+    scene.remove("step_1/optimizer.pt")
+    assert "deleted" in scene.why_not("step_1", "succeeded")
+
+
+def test_a_script_that_only_borrows_the_trainers_names_is_not_awaited_for_ever(scene):
+    assert scene.save({"checkpoint-1/model.safetensors": safetensors(1)}) is None
+    assert scene.newest("unwatched") is None
+    assert scene.newest("succeeded").name == "checkpoint-1"
+    assert scene.save({"checkpoint-2/model.safetensors": safetensors(2)}).step == 2
+    scene.remove("checkpoint-1")
+    assert scene.look()["checkpoint-2"].problems == ()
+
+
+@pytest.mark.parametrize(
+    ("path", "name", "step"),
+    [
+        ("ckpt-0012.pt", "ckpt-0012.pt", 12),
+        ("resnet50_epoch3.pth", "resnet50_epoch3.pth", 3),
+        ("epoch_2_step_500.pt", "epoch_2_step_500.pt", 500),
+        ("ep0-ba40-rank1.pt", "ep0-ba40-rank1.pt", 40),
+        ("weights.02-0.53.h5", "weights.02-0.53.h5", 2),
+        ("seed_1/7/model_1.bin", "seed_1/7", 7),
+        ("exp_3/ckpt_5.pt", "exp_3/ckpt_5.pt", 5),
+        ("2026-01-02_03-04-05/model.bin", "2026-01-02_03-04-05", None),
+        ("gpt2.bin", ".", None),
+        ("llama-7b/model.bin", ".", None),
+        ("shard_3.bin", ".", None),
+        ("version_0/model.bin", ".", None),
+    ],
+)
+def test_steps_are_told_from_other_numbers(scene, path, name, step):
+    scene.write(path, opaque(1))
+    unit = scene.newest("unwatched")
+    assert (unit.name, unit.step) == (name, step)
+
+
+@pytest.mark.parametrize("name", ["step_2.tmp/a.pt", "tmp_step_2/a.pt", "step_1/.tmpAb12Cd"])
+def test_temporary_names_are_never_stored(scene, name):
+    scene.save({"step_1/a.pt": torch(1), name: torch(2)})
+    assert [unit.paths for unit in scene.found.units] == [{"step_1", "step_1/a.pt"}]
+    assert not scene.found.loose
+
+
+def test_a_shape_from_another_release_is_ignored(scene):
+    scene.history += [(), ("[2]",), ('{"a": 1}', "b")]
+    assert scene.save(pair(1)).step == 1

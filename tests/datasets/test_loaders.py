@@ -64,6 +64,18 @@ def test_two_ranks_of_two_workers_killed_mid_epoch_yield_the_same_remainder(s3_u
     assert older == [[0, [0, 2]], [1, [1]]]
 
 
+def test_the_state_of_rank_zeros_loader_resumes_another_ranks(tmp_path):
+    write(tmp_path, shards([30, 7, 25]))
+    zero, one = (
+        trainer.make_loader(trainer.make_dataset(tmp_path, rank=rank, world_size=2))
+        for rank in range(2)
+    )
+    batches = list(one)
+    assert len(list(islice(zero, 3))) == 3
+    one.load_state_dict(zero.state_dict())
+    assert list(one) == batches[3:]
+
+
 def test_by_default_each_object_is_seen_once(s3_url, monkeypatch):
     put(s3_url, {str(n): b"%d" % n for n in range(10)})
     monkeypatch.setenv("WORLD_SIZE", "2")

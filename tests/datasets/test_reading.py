@@ -6,6 +6,8 @@ import tracemalloc
 import pytest
 
 from piton.data import Dataset
+from piton.data.dataset.readahead import Limits, ReadAhead
+from piton.data.dataset.sources import Blob
 from piton.errors import (
     ChangedError,
     DamagedError,
@@ -135,6 +137,35 @@ def test_a_rank_whose_share_is_lost_makes_up_its_count(tmp_path, caplog, shuffle
     (tmp_path / "shard-00.tar").unlink()
     with pytest.raises(DamagedError, match="no sample"):
         list(datasets[0])
+
+
+def test_a_transform_that_returns_nothing_is_reported(tmp_path, caplog):
+    assert list(Dataset(write(tmp_path, shards([2])), transform=lambda sample: None)) == []
+    assert "shard-00.tar gave no sample" in caplog.text
+
+
+def test_a_block_is_not_reused_while_its_request_runs():
+    started, late = threading.Event(), threading.Event()
+    landed = threading.Event()
+
+    def fetch(blob, start, into):
+        if (blob.url, start) == ("a", 1):
+            started.set()
+            late.wait()
+        into[:] = blob.url.encode()
+        if late.is_set() and blob.url == "a":
+            landed.set()
+
+    spans = [(Blob("a", 2, ""), 0), (Blob("b", 2, ""), 0)]
+    with ReadAhead(fetch, spans, Limits(memory=2, block=1)) as ahead:
+        files = iter(ahead)
+        assert next(files).read(1) == b"a"
+        started.wait()
+        second = next(files)
+        until(lambda: all(request.done() for _, request in second.blocks.values()))
+        late.set()
+        landed.wait()
+        assert second.read() == b"bb"
 
 
 def test_the_cache_serves_the_second_epoch_and_heals(s3_url, proxy, tmp_path):

@@ -182,9 +182,9 @@ def test_a_short_read_is_never_padded(s3_url, proxy, monkeypatch):
 def test_a_replaced_object_is_read_anew_but_versions_never_mix(s3_url, proxy, minio, monkeypatch):
     monkeypatch.setenv("S3_BUFFER_SIZE", "4")
     monkeypatch.setenv("S3_DISABLE_MULTI_PART_DOWNLOAD", "ON")
-    dataset = S3Dataset(put(s3_url, {"a": b"old"}))
-    put(s3_url, {"a": b"12345678"})
-    assert dataset[0][1] == b"12345678"
+    dataset = S3Dataset(put(s3_url, {"a": b"old", "b": b""}))
+    put(s3_url, {"a": b"12345678", "b": b"new"})
+    assert (dataset[0][1], dataset[1][1]) == (b"12345678", b"new")
     proxy.call(lambda _: minio.store(s3_url).put("a", b"abcdefgh"), skip=1, times=1)
     with pytest.raises(ChangedError, match=f"{s3_url}/a"):
         dataset[0]

@@ -87,7 +87,9 @@ class Handler:
         return resolved
 
     def blob(self, url: str) -> Blob:
-        return self._known.get(url) or self._stat(url)
+        known = self._known.get(url)
+        # Reading an empty object takes no request, which would show that it was replaced.
+        return known if known and known.size else self._stat(url)
 
     @contextmanager
     def open(self, url: str) -> Iterator[BlobFile]:

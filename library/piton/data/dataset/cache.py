@@ -37,23 +37,22 @@ class Cache:
                 f"cannot make the cache {directory}: {error.strerror}; give a writable directory"
             ) from error
 
-    def __call__(self, blob: Blob, start: int, length: int) -> bytes:
-        name = xxh3_128_hexdigest(ascii((*blob, start, length)).encode())
+    def __call__(self, blob: Blob, start: int, into: memoryview) -> None:
+        name = xxh3_128_hexdigest(ascii((*blob, start, len(into))).encode())
         path = self._directory / name[:2] / name[2:]
         with suppress(OSError), path.open("rb") as file:
-            digest, data = file.read(_DIGEST_BYTES), file.read(length)
+            digest = file.read(_DIGEST_BYTES)
             # Nothing is synced, so a crash of the machine can leave a torn block.
-            if digest == xxh3_128_digest(data):
-                return data
-        data = self._fetch(blob, start, length)
+            if file.readinto(into) == len(into) and digest == xxh3_128_digest(into):
+                return
+        self._fetch(blob, start, into)
         if self._filling:
             try:
-                self._keep(path, data)
+                self._keep(path, into)
             except OSError as error:
                 self._stop(error.strerror)
-        return data
 
-    def _keep(self, path: Path, data: bytes) -> None:
+    def _keep(self, path: Path, data: memoryview) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         if not self._reserve(-(-(len(data) + _DIGEST_BYTES) // _DISK_BLOCK) * _DISK_BLOCK):
             self._stop("it is full")

@@ -161,6 +161,9 @@ class Dataset(IterableDataset):
     def _walk(self, pieces: list[Piece], progress: Progress, quota: int | None) -> Iterator[Any]:
         if not progress.lap:
             yield from self._lap(pieces, progress, None)
+            if pieces and not progress.yielded:
+                url = self._blobs[pieces[0].blob].url
+                log.warning("%s gave no sample; check unit, and what transform returns", url)
         while quota is not None and progress.yielded < quota:
             if not progress.lap:
                 log.warning("repeating %d samples to keep ranks equal", quota - progress.yielded)

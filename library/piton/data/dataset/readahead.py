@@ -10,11 +10,12 @@ from piton.data.dataset.sources import Blob
 from piton.errors import ConfigError
 
 MIB = 1 << 20
-Fetch = Callable[[Blob, int, int], bytes]
-"""Gives exactly `length` bytes of a blob from `start`, or raises."""
+Fetch = Callable[[Blob, int, memoryview], None]
+"""Fills the whole view with a blob's bytes from an offset, or raises."""
 
 _UNPLANNED_READ = 64 << 10
 _REQUESTS_PER_THREAD = 4
+_NOTHING = memoryview(b"")
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +34,7 @@ class ReadAhead:
         self._spans = iter(spans)
         self._files: deque[BlobFile] = deque()
         self._held = self._requests = 0
+        self._spare: list[memoryview] = []
         self._pool = ThreadPoolExecutor(limits.threads, thread_name_prefix="piton-read")
         self._pid = os.getpid()
 
@@ -42,6 +44,9 @@ class ReadAhead:
     def __exit__(self, *_: object) -> None:
         if os.getpid() == self._pid:  # A forked copy has the pool's locks but not its threads.
             self._pool.shutdown(wait=False, cancel_futures=True)
+        # Each file refers back to us, so the blocks would otherwise wait for the collector.
+        self._files.clear()
+        self._spare.clear()
 
     def __iter__(self) -> Iterator["BlobFile"]:
         while self._files or self._open_next():
@@ -65,10 +70,10 @@ class ReadAhead:
             file = self._files[-1]
             if file.requested < file.blob.size:
                 start = file.requested
-                length = min(self.limits.block, file.blob.size - start)
-                file.blocks[start] = self._pool.submit(self.fetch, file.blob, start, length)
-                file.requested += length
-                self._held += length
+                view = self._allocate(min(self.limits.block, file.blob.size - start))
+                file.blocks[start] = view, self._pool.submit(self.fetch, file.blob, start, view)
+                file.requested += len(view)
+                self._held += len(view)
                 self._requests += 1
             elif len(self._files) >= most or not self._open_next():
                 return
@@ -76,10 +81,21 @@ class ReadAhead:
     def drop(self, file: "BlobFile", end: int) -> None:
         """Give up the blocks of `file` that start before `end`, requested or not."""
         for start in [start for start in file.blocks if start < end]:
-            file.blocks.pop(start).cancel()
-            self._held -= min(self.limits.block, file.blob.size - start)
+            view, request = file.blocks.pop(start)
+            self._held -= len(view)
             self._requests -= 1
+            if view is file.buffer:
+                file.buffer = _NOTHING
+            # A request that is still running would write into the block's next use.
+            if (request.cancel() or request.done()) and len(view) == self.limits.block:
+                self._spare.append(view)
         file.requested = max(file.requested, end)
+
+    def _allocate(self, size: int) -> memoryview:
+        """Whole blocks are used again: fresh pages cost more than receiving their bytes does."""
+        if size == self.limits.block and self._spare:
+            return self._spare.pop()
+        return memoryview(bytearray(size))
 
 
 class BlobFile:
@@ -87,13 +103,13 @@ class BlobFile:
 
     def __init__(self, ahead: ReadAhead, blob: Blob, start: int) -> None:
         self.blob = blob
-        self.blocks: dict[int, Future[bytes]] = {}
+        self.blocks: dict[int, tuple[memoryview, Future[None]]] = {}
         self.requested = start - start % ahead.limits.block
         self.in_order = True
         """While true, a read gives up the blocks before it."""
         self._ahead = ahead
         self._position = start
-        self._buffer, self._base = b"", 0
+        self.buffer, self._base = _NOTHING, 0
 
     def seekable(self) -> bool:
         return True
@@ -111,16 +127,16 @@ class BlobFile:
 
     def read(self, size: int = -1) -> bytes:
         at = self._position - self._base
-        if 0 <= at <= at + size <= len(self._buffer):
+        if 0 <= at <= at + size <= len(self.buffer):
             self._position += size
-            return self._buffer[at : at + size]
+            return self.buffer[at : at + size].tobytes()
         end = self.blob.size if size < 0 else min(self.blob.size, self._position + size)
         parts = []
         while (wanted := end - self._position) > 0:
-            if not 0 <= self._position - self._base < len(self._buffer):
+            if not 0 <= self._position - self._base < len(self.buffer):
                 self._load(wanted)
             at = self._position - self._base
-            parts.append(self._buffer[at : at + wanted])
+            parts.append(self.buffer[at : at + wanted].tobytes())
             self._position += len(parts[-1])
         return b"".join(parts)
 
@@ -131,9 +147,11 @@ class BlobFile:
             ahead.drop(self, start)
             ahead.top_up()
         if start in self.blocks:
-            self._buffer, self._base = self.blocks[start].result(), start
+            view, request = self.blocks[start]
+            request.result()
         else:
             # Near the end this takes in the whole tail, where a zip's reader hops about.
             start = min(self._position, max(0, size - _UNPLANNED_READ))
-            length = min(max(wanted, _UNPLANNED_READ), size - start)
-            self._buffer, self._base = ahead.fetch(self.blob, start, length), start
+            view = memoryview(bytearray(min(max(wanted, _UNPLANNED_READ), size - start)))
+            ahead.fetch(self.blob, start, view)
+        self.buffer, self._base = view, start

@@ -94,13 +94,13 @@ class Stores:
             if not info.key.endswith("/")
         ]
 
-    def read(self, blob: Blob, start: int, length: int) -> bytes:
+    def read(self, blob: Blob, start: int, into: memoryview) -> None:
         store, key = self.locate(blob.url)
-        with store.open(key, start=start, length=length, etag=blob.etag) as body:
-            data = body.readall()
-        if len(data) != length:
-            raise ChangedError(f"{blob.url} is shorter than it was when listed; list it again")
-        return data
+        with store.open(key, start=start, length=len(into), etag=blob.etag) as body:
+            while into:
+                if not (count := body.readinto(into)):
+                    raise ChangedError(f"{blob.url} has shrunk since it was listed; list it again")
+                into = into[count:]
 
 
 def _connect(endpoint: str | None, root: str) -> Store:

@@ -51,3 +51,6 @@ class Storage(Settings):
 
     allow_unfenced: bool = False
     """Accept a store without put-if-absent. A paused old writer can then damage the run."""
+
+    max_bytes_per_second: int | None = Field(None, ge=64 * 1024)
+    """Cap each pod's traffic with S3, to leave the network to the trainer. Omit it for no cap."""

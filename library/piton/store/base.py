@@ -4,6 +4,30 @@ import io
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
+
+from piton.errors import ConfigError, DamagedError
+from piton.store.body import CHUNK, Body
+
+MAX_KEY_BYTES = 1024
+
+
+def check_key(key: str) -> str:
+    """Refuse a key that could leave its store, or that S3 cannot hold."""
+    if not key or key.startswith("/") or "\0" in key or {".", ".."} & set(key.split("/")):
+        raise ConfigError(f"the key {key!r} must be relative, with no '.' or '..' part and no NUL")
+    try:
+        size = len(key.encode())
+    except UnicodeEncodeError:
+        raise ConfigError(f"the key {key!r} is not valid UTF-8; rename the file") from None
+    if size > MAX_KEY_BYTES:
+        raise ConfigError(f"the key {key[:60]!r}... exceeds {MAX_KEY_BYTES} bytes; shorten it")
+    return key
+
+
+def check_prefix(prefix: str) -> str:
+    check_key(prefix + "x")
+    return prefix
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,19 +40,74 @@ class ObjectInfo:
     """Seconds since 1970, by the store's clock."""
 
 
+@dataclass(slots=True)
+class Counters:
+    """What one store has done in this process. For metrics, not for decisions."""
+
+    requests: int = 0
+    retries: int = 0
+    bytes_sent: int = 0
+    bytes_received: int = 0
+
+
+class Multipart(ABC):
+    """An object that arrives in parts, in any order, and exists only once it is completed."""
+
+    @abstractmethod
+    def put(self, index: int, body: Body) -> None:
+        """Write a part. The first has index 0."""
+
+    def copy(self, index: int, source: "Store", key: str, size: int) -> None:
+        """Take a part from the same place in another object. See `Store.copies_from`."""
+        raise NotImplementedError
+
+    @abstractmethod
+    def complete(self) -> None: ...
+
+    @abstractmethod
+    def abort(self) -> None:
+        """Try once, and raise nothing: another error is already on its way up."""
+
+
+class _BufferedMultipart(Multipart):
+    def __init__(self, store: "Store", key: str) -> None:
+        self._store, self._key = store, key
+        self._parts: dict[int, bytes] = {}
+
+    def put(self, index: int, body: Body) -> None:
+        self._parts[index] = b"".join(body.chunks())
+
+    def complete(self) -> None:
+        self._store.put(self._key, b"".join(part for _, part in sorted(self._parts.items())))
+
+    def abort(self) -> None:
+        self._parts.clear()
+
+
 class Store(ABC):
     """Objects under one URL. Keys are relative to it and use `/`.
 
     A store makes no request until it is used, is safe across threads and forks, and pickles.
     Each call has a timeout, retries transient faults for a bounded time with the same bytes, and
     raises a `StoreError` that names the object.
+
+    A subclass needs only the abstract methods. The default `put_body` and `multipart` hold whole
+    objects in memory, so a back end for large files overrides them.
     """
 
     url: str
 
+    @cached_property
+    def counters(self) -> Counters:
+        return Counters()
+
     @abstractmethod
     def put(self, key: str, data: bytes, *, if_absent: bool = False) -> None:
-        """Write an object atomically. With `if_absent`, raise AlreadyExistsError if it exists."""
+        """Write an object atomically. With `if_absent`, raise AlreadyExistsError if it exists.
+
+        After a lost reply, an object with these very bytes counts as the caller's own. So rivals
+        for one key must write different bytes.
+        """
 
     @abstractmethod
     def open(
@@ -37,12 +116,18 @@ class Store(ABC):
         """Stream an object, or a range of it, in one request when nothing fails.
 
         A cut-off body is resumed from the same version or raises; it never ends early.
-        Another version than `etag` raises ChangedError.
+        Another version than `etag` raises ChangedError. As in a file, a range stops at the end.
         """
 
     def get(self, key: str, *, limit: int | None = None) -> bytes:
         """A whole object. One that is larger than `limit` raises DamagedError."""
-        raise NotImplementedError
+        data = bytearray()
+        with self.open(key) as stream:
+            while chunk := stream.read(CHUNK):
+                data += chunk
+                if limit is not None and len(data) > limit:
+                    raise DamagedError(f"{self.url}/{key} is larger than the {limit} bytes allowed")
+        return bytes(data)
 
     @abstractmethod
     def stat(self, key: str) -> ObjectInfo:
@@ -54,14 +139,31 @@ class Store(ABC):
     ) -> Iterator[ObjectInfo]:
         """Objects whose key starts with `prefix` and sorts above `after`, by UTF-8 bytes."""
 
-    @abstractmethod
     def children(self, prefix: str = "") -> Iterator[str]:
         """Names directly below `prefix`, which is empty or ends in `/`. Folders end in `/`."""
+        names = (info.key.removeprefix(prefix).partition("/") for info in self.list(prefix))
+        return iter(dict.fromkeys(name + slash for name, slash, _ in names if name))
 
     @abstractmethod
     def delete(self, keys: Iterable[str]) -> None:
         """Delete objects. An absent one is no error."""
 
-    @abstractmethod
     def abort_uploads(self, keys: Iterable[str]) -> int:
         """Abort the unfinished multipart uploads to exactly these keys, and count them."""
+        return 0
+
+    def put_body(self, key: str, body: Body) -> None:
+        """Write an object atomically from a stream."""
+        self.put(key, b"".join(body.chunks()))
+
+    def multipart(self, key: str, part_size: int) -> Multipart:
+        """Begin an object whose parts, except the last, have `part_size` bytes."""
+        return _BufferedMultipart(self, key)
+
+    def copies_from(self, source: "Store") -> bool:
+        """Whether `copy` and `Multipart.copy` can read `source` inside the server."""
+        return False
+
+    def copy(self, key: str, source: "Store", source_key: str) -> None:
+        """Copy an object of up to 5 GiB to `key`. See `copies_from`."""
+        raise NotImplementedError

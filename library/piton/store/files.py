@@ -1,0 +1,141 @@
+"""The file operations behind the directory store."""
+
+import errno
+import io
+import os
+import secrets
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from piton.errors import (
+    AlreadyExistsError,
+    ForbiddenError,
+    NotFoundError,
+    StoreError,
+    UnfencedStoreError,
+)
+from piton.store.base import Multipart
+from piton.store.body import Body
+from piton.store.fence import REMEDY
+
+STAGED = ".piton-tmp-"
+"""Starts the name of a file that is still being written. Listings leave it out."""
+
+
+def staged_stem(path: Path) -> str:
+    return STAGED + xxhash.xxh3_64_hexdigest(os.fsencode(path.name))
+
+
+@contextmanager
+def translating(action: str, path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        denied = error.errno in (errno.EACCES, errno.EPERM, errno.EROFS)
+        fault = ForbiddenError if denied else StoreError
+        raise fault(f"cannot {action} {path}: {error.strerror}") from error
+
+
+@contextmanager
+def finding(path: Path) -> Iterator[None]:
+    with translating("read", path):
+        try:
+            yield
+        except (FileNotFoundError, NotADirectoryError):
+            raise NotFoundError(f"{path} does not exist") from None
+
+
+class FileReader(io.RawIOBase):
+    def __init__(self, path: Path, descriptor: int, start: int, length: int | None) -> None:
+        self._path, self._descriptor, self._position = path, descriptor, start
+        self._end = None if length is None else start + length
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        if self.closed:
+            raise ValueError("read from a closed stream")
+        view = memoryview(buffer).cast("B")
+        if self._end is not None:
+            view = view[: self._end - self._position]
+        with translating("read", self._path):
+            count = os.preadv(self._descriptor, [view], self._position)
+        self._position += count
+        return count
+
+    def close(self) -> None:
+        if not self.closed:
+            super().close()
+            os.close(self._descriptor)
+
+
+class StagedFile(Multipart):
+    """Lies beside its target, so that the rename never crosses a mount."""
+
+    def __init__(self, path: Path, part_size: int) -> None:
+        self._path, self._part_size = path, part_size
+        self._staged = path.with_name(f"{staged_stem(path)}.{secrets.token_hex(8)}")
+        with translating("write", path):
+            for _ in range(100):  # A delete may remove the empty folder under us.
+                with suppress(FileNotFoundError):
+                    _make_folder(path.parent)
+                    self._staged.touch(exist_ok=False)
+                    return
+            self._staged.touch(exist_ok=False)
+
+    def put(self, index: int, body: Body) -> None:
+        with translating("write", self._path), self._staged.open("r+b") as file:
+            file.seek(index * self._part_size)
+            file.writelines(body.chunks())
+
+    def complete(self, *, if_absent: bool = False) -> None:
+        with translating("write", self._path):
+            # The kernel's own stamps are too coarse to tell two quick versions apart by ETag.
+            os.utime(self._staged, ns=(time.time_ns(),) * 2)
+            _sync(self._staged)
+            if if_absent:
+                self._link()
+            else:
+                self._staged.replace(self._path)
+            _sync(self._path.parent)
+
+    def abort(self) -> None:
+        with suppress(OSError):
+            self._staged.unlink()
+
+    def _link(self) -> None:
+        try:
+            os.link(self._staged, self._path)
+        except FileExistsError:
+            # NFS resends a link whose reply was lost, and then meets the first one.
+            if not self._staged.samefile(self._path):
+                raise AlreadyExistsError(f"{self._path} already exists") from None
+        except OSError as error:
+            if error.errno not in (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS):
+                raise
+            raise UnfencedStoreError(
+                f"{self._path.parent} has no hard links, and so no put-if-absent; {REMEDY}"
+            ) from error
+        self.abort()
+
+
+def _make_folder(folder: Path) -> None:
+    if not folder.is_dir():
+        _make_folder(folder.parent)
+        with suppress(FileExistsError):
+            folder.mkdir()
+        _sync(folder.parent)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

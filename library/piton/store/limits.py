@@ -1,0 +1,41 @@
+"""How much to do at once, within the container's limits."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+MAX_THREADS = 64
+_MEMORY_PER_THREAD = 4 * 2**20
+"""Several times what a thread uses, which leaves the rest of the limit to the process."""
+
+
+@dataclass(frozen=True, slots=True)
+class Concurrency:
+    requests: int
+    """Small objects wait on round trips, so many are in flight."""
+    streams: int
+    """Large parts cost CPU. One core fills about eight connections of 80 MB/s over TLS."""
+
+
+def default_concurrency(cgroup: Path = Path("/sys/fs/cgroup")) -> Concurrency:
+    cores = float(len(os.sched_getaffinity(0)))
+    quota = _numbers(cgroup, "cpu.max") or _numbers(
+        cgroup, "cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"
+    )
+    if len(quota) == 2:
+        cores = min(cores, quota[0] / quota[1])
+    most = MAX_THREADS
+    for limit in _numbers(cgroup, "memory.max") or _numbers(cgroup, "memory/memory.limit_in_bytes"):
+        most = min(most, limit // _MEMORY_PER_THREAD)
+    return Concurrency(
+        requests=max(4, min(most, round(32 * cores))), streams=max(2, min(most, round(8 * cores)))
+    )
+
+
+def _numbers(cgroup: Path, *names: str) -> list[int]:
+    """Empty where there is no limit: the file is absent, or says `max` or -1."""
+    try:
+        words = [word for name in names for word in (cgroup / name).read_text().split()]
+    except OSError:
+        return []
+    return [int(word) for word in words] if all(word.isdigit() for word in words) else []

@@ -1,0 +1,114 @@
+"""Reading one object, part by part, and checking what arrives."""
+
+import os
+import threading
+from collections.abc import Generator, Iterator
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+
+import xxhash
+
+from piton.errors import ChangedError, DamagedError, DiskError
+from piton.store.base import ObjectInfo, Store
+from piton.store.body import CHUNK
+from piton.store.cancel import current_scope
+from piton.store.content import Content, Download, part_size_for, part_sizes
+from piton.store.workers import Task
+
+Chunks = Generator[memoryview, None, None]
+"""Each view is valid until the next is asked for."""
+
+
+def read_part(store: Store, key: str, content: Content, index: int) -> Chunks:
+    """Raises DamagedError, after the last chunk, if the part is not what `content` says."""
+    digest = xxhash.xxh3_128()
+    for view in _read(store, key, index * content.part_size, content.part_size, content.size):
+        digest.update(view)
+        yield view
+    if content.parts and digest.hexdigest() != content.parts[index]:
+        raise DamagedError(
+            f"{store.url}/{key} is damaged: part {index + 1} differs from its digest"
+        )
+
+
+def _read(
+    store: Store, key: str, start: int, part_size: int, total: int, etag: str | None = None
+) -> Chunks:
+    left = min(part_size, total - start)
+    # The last part is read to the object's end, which shows one that is too long.
+    length = None if start + left == total else left
+    buffer, scope = memoryview(bytearray(min(CHUNK, left + 1))), current_scope()
+    with store.open(key, start=start, length=length, etag=etag) as stream:
+        while count := stream.readinto(buffer):
+            scope.check()
+            left -= count
+            if left < 0:
+                break
+            yield buffer[:count]
+    if left:
+        fault = DamagedError if etag is None else ChangedError
+        how = "shorter" if left > 0 else "longer"
+        raise fault(f"{store.url}/{key} is {how} than the {total} bytes that it should have")
+
+
+class Receiving:
+    def __init__(self, store: Store, download: Download, expected: Content | ObjectInfo) -> None:
+        self._store, self._key, self._path = store, download.key, download.path
+        self._expected = expected
+        self._part_size = (
+            expected.part_size if isinstance(expected, Content) else part_size_for(expected.size)
+        )
+        self._lock = threading.Lock()
+        self._created = False
+
+    def tasks(self) -> Iterator[Task]:
+        for index, size in enumerate(part_sizes(self._expected.size, self._part_size)):
+            yield Task(size, partial(self._run, index))
+
+    def _run(self, index: int) -> None:
+        start, expected = index * self._part_size, self._expected
+        if isinstance(expected, Content):
+            chunks = read_part(self._store, self._key, expected, index)
+        else:
+            chunks = _read(
+                self._store, self._key, start, self._part_size, expected.size, expected.etag
+            )
+        with closing(chunks):
+            if self._path is None:
+                for _ in chunks:
+                    pass
+            else:
+                self._write(self._path, start, chunks)
+
+    def _write(self, path: Path, offset: int, chunks: Chunks) -> None:
+        # Ask first: an absent object then leaves no empty file behind.
+        view = next(chunks, None)
+        try:
+            descriptor = self._open(path)
+            try:
+                while view is not None:
+                    written = os.pwrite(descriptor, view, offset)
+                    offset += written
+                    view = view[written:] or next(chunks, None)
+            finally:
+                os.close(descriptor)
+        except OSError as error:
+            raise DiskError(f"cannot write {path}: {error.strerror}") from error
+
+    def _open(self, path: Path) -> int:
+        with self._lock:
+            if self._created:
+                return os.open(path, os.O_WRONLY | os.O_NOFOLLOW)
+            create = partial(os.open, path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+            try:
+                descriptor = create()
+            except FileNotFoundError:
+                path.parent.mkdir(parents=True, exist_ok=True)
+                descriptor = create()
+            except FileExistsError:
+                # Truncating would write through a link, into a file that is not ours.
+                path.unlink()
+                descriptor = create()
+            self._created = True
+            return descriptor

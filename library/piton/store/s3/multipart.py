@@ -1,0 +1,87 @@
+"""S3's multipart upload."""
+
+import secrets
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from html import escape
+
+from piton.errors import PitonError
+from piton.store.base import Multipart, Store
+from piton.store.body import Body
+from piton.store.s3.client import Client, Request
+from piton.store.s3.replies import Refusal
+
+_MARK = "x-amz-meta-piton-upload"
+"""Tells this upload's object from any other at the key, when the reply to Complete is lost."""
+
+
+class S3Multipart(Multipart):
+    def __init__(
+        self,
+        client: Client,
+        key: str,
+        part_size: int,
+        headers: Mapping[str, str],
+        copy_source: Callable[[Store, str], str],
+    ) -> None:
+        self._client, self._key, self._part_size = client, key, part_size
+        self._copy_source = copy_source
+        self._mark = secrets.token_hex(8)
+        self._etags: dict[int, str] = {}
+        headers = {**headers, _MARK: self._mark}
+        request = Request(
+            "write", "POST", key, {"uploads": ""}, headers, expect="InitiateMultipartUploadResult"
+        )
+        self._id = {"uploadId": client.call(request).document.findtext("UploadId", "")}
+
+    def put(self, index: int, body: Body) -> None:
+        request = Request("write", "PUT", self._key, self._part(index), body=body, expect="etag")
+        self._etags[index] = self._client.call(request).headers["etag"]
+
+    def copy(self, index: int, source: Store, key: str, size: int) -> None:
+        start = index * self._part_size
+        headers = {
+            "x-amz-copy-source": self._copy_source(source, key),
+            "x-amz-copy-source-range": f"bytes={start}-{start + size - 1}",
+        }
+        request = Request(
+            "copy to", "PUT", self._key, self._part(index), headers, expect="CopyPartResult"
+        )
+        self._etags[index] = self._client.call(request).document.findtext("ETag", "")
+
+    def complete(self) -> None:
+        parts = "".join(
+            f"<Part><PartNumber>{index + 1}</PartNumber><ETag>{escape(etag)}</ETag></Part>"
+            for index, etag in sorted(self._etags.items())
+        )
+        data = f"<CompleteMultipartUpload>{parts}</CompleteMultipartUpload>".encode()
+        request = Request(
+            "finish writing",
+            "POST",
+            self._key,
+            self._id,
+            {"content-type": "application/xml"},
+            Body(len(data), lambda: (data,)),  # A checksum here would be read as the object's.
+            expect="CompleteMultipartUploadResult",
+            handled=(404,),
+        )
+        try:
+            self._client.call(request)
+        except Refusal as refusal:
+            if not (request.doubtful and self._landed()):
+                raise self._client.error(request, refusal) from None
+
+    def abort(self) -> None:
+        request = Request("abort", "DELETE", self._key, self._id, attempts=1)
+        with suppress(PitonError):
+            self._client.call(request)
+
+    def _part(self, index: int) -> dict[str, str]:
+        return {"partNumber": str(index + 1), **self._id}
+
+    def _landed(self) -> bool:
+        try:
+            reply = self._client.call(Request("read", "HEAD", self._key, handled=(404,)))
+        except Refusal:
+            return False
+        return reply.headers.get(_MARK) == self._mark

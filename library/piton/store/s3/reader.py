@@ -1,0 +1,122 @@
+"""The body of an object, as a stream that outlives its connections."""
+
+import io
+from typing import Any
+
+from piton.errors import ChangedError, NotFoundError, StoreError
+from piton.store.body import CHUNK
+from piton.store.s3.client import Backoff, Client, Request
+from piton.store.s3.connections import NETWORK_ERRORS, Connection
+from piton.store.s3.replies import Refusal
+
+
+class ObjectReader(io.RawIOBase):
+    _connection: Connection | None = None
+
+    def __init__(
+        self, client: Client, key: str, start: int, length: int | None, etag: str | None
+    ) -> None:
+        self._client, self._etag, self._position = client, etag, start
+        self._end = None if length is None else start + length
+        self._request = Request("read", "GET", key, expect="stream", handled=(412, 416))
+        self._backoff, self._failed_at = Backoff(client), start
+        self._connect()
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        if self.closed:
+            raise ValueError("read from a closed stream")
+        view = memoryview(buffer).cast("B")
+        while view and (self._end is None or self._position < self._end):
+            connection = self._connection or self._resume()
+            try:
+                count = connection.readinto(view[: self._left()])
+            except NETWORK_ERRORS as error:
+                self._release()
+                self._wait(error)
+                continue
+            self._position += count
+            if not count or self._position == self._end:
+                self._end = self._position
+                self._release()
+            return count
+        return 0
+
+    def read(self, size: int | None = -1) -> bytes:
+        if size is None or size < 0:
+            return self.readall()
+        left = self._left()
+        buffer = memoryview(bytearray(size if left is None else min(size, left)))
+        return bytes(buffer[: self.readinto(buffer)])
+
+    def readall(self) -> bytes:
+        return b"".join(iter(lambda: self.read(4 * CHUNK), b""))
+
+    def close(self) -> None:
+        self._release()
+        super().close()
+
+    def _left(self) -> int | None:
+        return None if self._end is None else self._end - self._position
+
+    def _connect(self) -> None:
+        headers = {} if self._etag is None else {"if-match": f'"{self._etag}"'}
+        if self._position or self._end is not None:
+            last = "" if self._end is None else max(self._position, self._end - 1)
+            headers["range"] = f"bytes={self._position}-{last}"
+        self._request.headers = headers
+        try:
+            reply = self._client.call(self._request)
+        except Refusal as refusal:
+            if refusal.status == 412:
+                raise self._changed() from None
+            self._end = self._position
+            return
+        self._connection = reply.connection
+        try:
+            self._accept(reply.status, dict(reply.headers))
+        except BaseException:
+            self._release()
+            raise
+
+    def _accept(self, status: int, headers: dict[str, str]) -> None:
+        etag = headers["etag"].strip('"')
+        if self._etag not in (None, etag):  # Not every store honours If-Match.
+            raise self._changed()
+        self._etag = etag
+        first = f"bytes {self._position}-"
+        if (self._position or status == 206) and first not in headers.get("content-range", ""):
+            raise StoreError(f"cannot read {self._url()}: the store ignored the byte range")
+        if (length := headers.get("content-length", "")).isdecimal():
+            end = self._position + int(length)
+            self._end = end if self._end is None else min(end, self._end)
+        elif "chunked" not in headers.get("transfer-encoding", "").lower():
+            raise StoreError(f"cannot read {self._url()}: the reply does not say where it ends")
+
+    def _resume(self) -> Connection:
+        try:
+            self._connect()
+        except NotFoundError:
+            raise NotFoundError(f"{self._url()} was deleted while it was being read") from None
+        if not self._connection:
+            raise self._changed()
+        return self._connection
+
+    def _wait(self, error: Exception) -> None:
+        if self._position > self._failed_at:
+            self._backoff, self._failed_at = Backoff(self._client), self._position
+        if not self._backoff.wait():
+            raise self._client.unreachable(self._request, error) from error
+
+    def _release(self) -> None:
+        connection, self._connection = self._connection, None
+        if connection:
+            connection.release()
+
+    def _changed(self) -> ChangedError:
+        return ChangedError(f"{self._url()} was replaced while it was being read")
+
+    def _url(self) -> str:
+        return self._client.url(self._request)

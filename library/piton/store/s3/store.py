@@ -1,0 +1,264 @@
+"""The store interface on a bucket and a prefix."""
+
+import base64
+import hashlib
+import io
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from html import escape
+from itertools import islice
+from typing import Any, Literal
+from urllib.parse import quote
+
+from piton.config.storage import clean_url
+from piton.errors import (
+    AlreadyExistsError,
+    ConfigError,
+    NotFoundError,
+    StoreError,
+    UnfencedStoreError,
+)
+from piton.store.base import Multipart, ObjectInfo, Store, check_key, check_prefix
+from piton.store.body import Body
+from piton.store.fence import REMEDY
+from piton.store.limits import default_concurrency
+from piton.store.s3.address import Address, Addressing
+from piton.store.s3.client import Client, Request, http_time
+from piton.store.s3.connections import Pool
+from piton.store.s3.credentials import CredentialChain, Credentials
+from piton.store.s3.listing import list_objects, list_uploads
+from piton.store.s3.multipart import S3Multipart
+from piton.store.s3.profile import read_profile, variable
+from piton.store.s3.reader import ObjectReader
+from piton.store.s3.replies import Refusal
+from piton.store.workers import Task, Workers
+
+_DELETE_BATCH = 1000
+
+
+class S3Store(Store):
+    """What is not given comes from the `AWS_*` variables and files, as in AWS's own tools.
+
+    `put_headers` go with each new object. `verify` is False, or the path of a CA bundle.
+    `timeout` is how long a connection may be silent, and `attempts` counts the first one too.
+    """
+
+    def __init__(
+        self,
+        url: str,
+        *,
+        endpoint: str | None = None,
+        region: str | None = None,
+        credentials: Credentials | Literal["anonymous"] | None = None,
+        addressing: Addressing = "auto",
+        kms_key_id: str | None = None,
+        put_headers: Mapping[str, str] | None = None,
+        verify: bool | str = True,
+        proxy: str | None = None,
+        timeout: float = 30.0,
+        attempts: int | None = None,
+        max_bytes_per_second: int | None = None,
+    ) -> None:
+        self.url = _s3_url(url)
+        bucket, _, prefix = self.url.removeprefix("s3://").partition("/")
+        self._prefix = prefix and prefix + "/"
+        endpoint = endpoint or variable("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL")
+        region = region or variable("AWS_REGION", "AWS_DEFAULT_REGION")
+        profile = {} if endpoint and region else read_profile()
+        self._address = Address(
+            bucket,
+            region or profile.get("region") or "us-east-1",
+            endpoint or profile.get("endpoint_url"),
+            addressing,
+        )
+        self._put_headers = _put_headers(put_headers or {}, kms_key_id)
+        self._credentials = credentials
+        self._attempts = _attempts(attempts)
+        if verify is True:
+            verify = variable("AWS_CA_BUNDLE") or profile.get("ca_bundle") or True
+        self._new_pool = partial(
+            Pool,
+            timeout=timeout,
+            verify=verify,
+            proxy=proxy,
+            max_bytes_per_second=max_bytes_per_second,
+        )
+        self._clients: dict[int, Client] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_clients": {}}
+
+    @property
+    def client(self) -> Client:
+        """One for each process: a fork must share neither its parent's sockets nor its locks."""
+        pid = os.getpid()
+        if pid not in self._clients:
+            address = self._address
+            credentials = self._credentials or CredentialChain(
+                region=address.region, instance_metadata=address.endpoint is None
+            )
+            signer = None if isinstance(credentials, str) else credentials
+            client = Client(address, self._new_pool(self.counters), signer, self._attempts)
+            self._clients.setdefault(pid, client)
+        return self._clients[pid]
+
+    def put(self, key: str, data: bytes, *, if_absent: bool = False) -> None:
+        if not if_absent:
+            return self.put_body(key, Body.of(data))
+        request = self._put_request(key, Body.of(data))
+        request.headers = {**request.headers, "if-none-match": "*"}
+        request.handled = (412, 501)
+        try:
+            self.client.call(request)
+        except Refusal as refusal:
+            if refusal.status == 501:
+                error = self.client.error(request, refusal)
+                raise UnfencedStoreError(f"put-if-absent is rejected: {error}; {REMEDY}") from None
+            if not (request.doubtful and self._holds(key, data)):
+                raise AlreadyExistsError(f"{self.url}/{key} already exists") from None
+        return None
+
+    def put_body(self, key: str, body: Body) -> None:
+        self.client.call(self._put_request(key, body))
+
+    def multipart(self, key: str, part_size: int) -> Multipart:
+        return S3Multipart(self.client, self._full(key), part_size, self._put_headers, _copy_source)
+
+    def copies_from(self, source: Store) -> bool:
+        return isinstance(source, S3Store) and source._address.endpoint == self._address.endpoint
+
+    def copy(self, key: str, source: Store, source_key: str) -> None:
+        headers = {**self._put_headers, "x-amz-copy-source": _copy_source(source, source_key)}
+        self.client.call(
+            Request("copy to", "PUT", self._full(key), headers=headers, expect="CopyObjectResult")
+        )
+
+    def open(
+        self, key: str, *, start: int = 0, length: int | None = None, etag: str | None = None
+    ) -> io.RawIOBase:
+        return ObjectReader(self.client, self._full(key), start, length, etag)
+
+    def stat(self, key: str) -> ObjectInfo:
+        # The reply to a HEAD has no body, so its 404 could as well mean a missing bucket.
+        headers = {"range": "bytes=0-0"}
+        request = Request("read", "GET", self._full(key), {}, headers, None, "etag", (416,))
+        try:
+            reply = self.client.call(request)
+        except Refusal:  # An empty object has no first byte.
+            reply = self.client.call(replace(request, headers={}, handled=()))
+        size = reply.headers.get("content-range") or reply.headers.get("content-length", "")
+        if not (size := size.rpartition("/")[2]).isdecimal():
+            raise StoreError(f"cannot read {self.url}/{key}: the reply does not give its size")
+        modified = http_time(reply.headers.get("last-modified", ""))
+        return ObjectInfo(key, int(size), reply.headers["etag"].strip('"'), modified)
+
+    def list(
+        self, prefix: str = "", *, after: str = "", limit: int | None = None
+    ) -> Iterator[ObjectInfo]:
+        full, after = self._prefix + check_prefix(prefix), after and self._prefix + after
+        if after < full:
+            after = ""
+        elif not after.startswith(full):
+            return iter(())  # All that could match sorts lower. MinIO refuses to be asked.
+        # One more, in case the first is the folder marker that a console makes for our prefix.
+        extra = bool(limit and not prefix and not after)
+        infos = list_objects(self.client, full, after=after, limit=limit and limit + extra)
+        named = (replace(info, key=info.key.removeprefix(self._prefix)) for info in infos)
+        return islice((info for info in named if info.key), limit)
+
+    def children(self, prefix: str = "") -> Iterator[str]:
+        full = self._prefix + check_prefix(prefix)
+        infos = list_objects(self.client, full, folders=True)
+        return (info.key.removeprefix(full) for info in infos if info.key != full)
+
+    def delete(self, keys: Iterable[str]) -> None:
+        remaining = map(self._full, keys)
+        while batch := list(islice(remaining, _DELETE_BATCH)):
+            # XML cannot carry control characters. What a batch leaves is retried one by one.
+            plain = [key for key in batch if key.isprintable()]
+            deleted = self._delete_batch(plain) if len(plain) > 1 else set()
+            for key in batch:
+                if key not in deleted:
+                    with suppress(NotFoundError):
+                        self.client.call(Request("delete", "DELETE", key))
+
+    def abort_uploads(self, keys: Iterable[str]) -> int:
+        aborted = []
+
+        def abort(key: str) -> None:
+            for upload in list(list_uploads(self.client, key)):
+                with suppress(Refusal):
+                    query = {"uploadId": upload}
+                    self.client.call(Request("abort", "DELETE", key, query, handled=(404,)))
+                    aborted.append(upload)
+
+        tasks = (Task(0, partial(abort, self._full(key))) for key in set(keys))
+        Workers(default_concurrency(), None).run(tasks)
+        return len(aborted)
+
+    def _full(self, key: str) -> str:
+        full = self._prefix + check_key(key)
+        return check_key(full) if len(full) > 256 else full
+
+    def _put_request(self, key: str, body: Body) -> Request:
+        return Request("write", "PUT", self._full(key), {}, self._put_headers, body, "etag")
+
+    def _holds(self, key: str, data: bytes) -> bool:
+        with self.open(key, length=len(data) + 1) as stream:
+            return stream.readall() == data
+
+    def _delete_batch(self, keys: Iterable[str]) -> set[str]:
+        objects = "".join(f"<Object><Key>{escape(key)}</Key></Object>" for key in keys)
+        data = f"<Delete>{objects}</Delete>".encode()
+        md5 = base64.b64encode(hashlib.md5(data, usedforsecurity=False).digest()).decode()
+        request = Request(
+            "delete from",
+            "POST",
+            query={"delete": ""},
+            headers={"content-md5": md5, "content-type": "application/xml"},
+            body=Body(len(data), lambda: (data,)),
+            expect="DeleteResult",
+            handled=(400, 405, 501),
+            subject=self._prefix,
+        )
+        try:
+            result = self.client.call(request).document
+        except Refusal:
+            return set()
+        return {item.findtext("Key", "") for item in result.iterfind("Deleted")}
+
+
+def _copy_source(source: Store, key: str) -> str:
+    assert isinstance(source, S3Store)
+    return quote(f"/{source._address.bucket}/{source._full(key)}")
+
+
+def _s3_url(url: str) -> str:
+    try:
+        url = clean_url(url)
+    except ValueError as error:
+        raise ConfigError(f"the store's URL: {error}") from None
+    if not url.startswith("s3://"):
+        raise ConfigError("the store's URL: must be s3://bucket/prefix")
+    return url
+
+
+def _attempts(attempts: int | None) -> int:
+    text = str(attempts) if attempts is not None else variable("AWS_MAX_ATTEMPTS") or "7"
+    if not text.isdecimal() or int(text) < 1:
+        raise ConfigError(f"attempts (AWS_MAX_ATTEMPTS) must be 1 or more, not {text!r}")
+    return int(text)
+
+
+def _put_headers(given: Mapping[str, str], kms_key_id: str | None) -> dict[str, str]:
+    headers = {name.lower(): value for name, value in given.items()}
+    if kms_key_id:
+        headers["x-amz-server-side-encryption"] = "aws:kms"
+        headers["x-amz-server-side-encryption-aws-kms-key-id"] = kms_key_id
+    for name, value in headers.items():
+        if not ((name + value).isascii() and (name + value).isprintable()):
+            raise ConfigError(f"the header {name!r} must be one line of ASCII text")
+    return headers

@@ -1,0 +1,114 @@
+"""Moving files in and out of a store: in parallel, verified, and in bounded memory."""
+
+import os
+import secrets
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+from piton.errors import ChangedError, DiskError
+from piton.store.base import ObjectInfo, Store
+from piton.store.cancel import Scope
+from piton.store.content import PART_SIZE, Content, Download, Stored, Upload, part_sizes
+from piton.store.limits import Concurrency, default_concurrency
+from piton.store.local import LocalFile
+from piton.store.receiving import Receiving
+from piton.store.sending import Sending, SendingFile, SendingObject
+from piton.store.workers import Task, Workers
+
+
+class Transfer:
+    """Parallel across files and their parts. Several threads may call it at once.
+
+    `workers` bounds the threads of each call; 0 works inline and in order, and the default follows
+    the container's limits. `progress` gets the size of each part that was stored or received.
+    """
+
+    def __init__(
+        self,
+        store: Store,
+        *,
+        workers: int | None = None,
+        progress: Callable[[int], None] | None = None,
+        part_size: int = PART_SIZE,
+    ) -> None:
+        self.store = store
+        self._part_size = part_size
+        concurrency = default_concurrency() if workers is None else Concurrency(workers, workers)
+        self._workers = Workers(concurrency, progress)
+
+    def upload(self, uploads: Iterable[Upload]) -> list[Content]:
+        """Raise ChangedError if a file changes or vanishes, and DiskError if it is unreadable."""
+        files = [SendingFile(self.store, upload, self._part_size) for upload in uploads]
+        self._send(files)
+        return [file.content() for file in files]
+
+    def copy(self, source: Store, pairs: Iterable[tuple[Stored, str]]) -> None:
+        """Copy objects to keys of this store: inside the server if it can, else verified."""
+        self._send([SendingObject(self.store, key, source, stored) for stored, key in pairs])
+
+    def download(self, downloads: Iterable[Download]) -> None:
+        """Nothing is fsynced. After a power cut, trust a file only if it still `matches`."""
+        downloads = list(downloads)
+        infos = self._stat(each.key for each in downloads if not (each.content or each.info))
+        objects = (
+            Receiving(self.store, each, each.content or each.info or infos[each.key])
+            for each in downloads
+        )
+        self._workers.run(task for each in objects for task in each.tasks())
+
+    def fetch(self, key: str, path: Path) -> None:
+        """One object, which gets its name only when it is complete and on disk."""
+        path = Path(path)
+        staged = path.with_name(f".piton-tmp-{secrets.token_hex(8)}")
+        try:
+            self.download([Download(key, staged)])
+            with staged.open("rb") as file:
+                os.fsync(file.fileno())
+            staged.replace(path)
+        except OSError as error:
+            raise DiskError(f"cannot write {path}: {error.strerror}") from error
+        finally:
+            with suppress(OSError):
+                staged.unlink()
+
+    def matches(self, path: Path, content: Content) -> bool:
+        """Whether a local file has this content. A missing or unreadable one does not."""
+
+        def compare(index: int, size: int) -> None:
+            with file.part(index * content.part_size, size) as (digest, _):
+                if size and digest != content.parts[index]:
+                    raise ChangedError(f"{path} differs")
+
+        try:
+            file = LocalFile(path)
+            if file.size != content.size:
+                return False
+            sizes = enumerate(part_sizes(content.size, content.part_size))
+            self._workers.run((Task(n, partial(compare, i, n)) for i, n in sizes), report=False)
+        except (ChangedError, DiskError):
+            return False
+        return True
+
+    def cancel(self) -> None:
+        """Calls in flight, and all later ones, raise CancelledError. Safe in a signal handler."""
+        self._workers.scope.cancel()
+
+    def _send(self, objects: Sequence[Sending]) -> None:
+        try:
+            self._workers.run(task for each in objects for task in each.tasks())
+        except BaseException:
+            with Scope().active():  # The caller's scope may be the one that was cancelled.
+                for each in objects:
+                    each.abort()
+            raise
+
+    def _stat(self, keys: Iterable[str]) -> dict[str, ObjectInfo]:
+        infos: dict[str, ObjectInfo] = {}
+
+        def stat(key: str) -> None:
+            infos[key] = self.store.stat(key)
+
+        self._workers.run((Task(0, partial(stat, key)) for key in keys), report=False)
+        return infos

@@ -84,3 +84,15 @@ class DiskError(PitonError):
     """A local file could not be read or written."""
 
     reason = "DiskError"
+
+
+class SecondWriterError(PitonError):
+    """Another writer is using the prefix."""
+
+    reason = "SecondWriter"
+
+
+class WaitTimeoutError(PitonError, TimeoutError, ValueError):
+    """What was awaited did not come. Coach's callers catch ValueError."""
+
+    reason = "Timeout"

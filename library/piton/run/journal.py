@@ -48,10 +48,15 @@ class Journal:
         """The newest entry if it is later than `entry`. One request when there is none."""
         if entry is None:
             return None if self._newest_sequence() is None else self.newest()
-        try:
-            self.store.get(entry_key(entry.sequence + 1), limit=MAX_RECORD_BYTES)
-        except NotFoundError:
-            return None
+        later = None
+        # A follower is mostly one entry behind, and two reads cost less than a listing.
+        for sequence in (entry.sequence + 1, entry.sequence + 2):
+            try:
+                later = self._read(sequence)
+            except NotFoundError:
+                return later
+            if later is None:
+                break
         return self.newest()
 
     def append(self, entry: Entry) -> bool:

@@ -47,7 +47,7 @@ class Item(Record):
     mtime_ns: int = Field(gt=-(2**63), lt=2**63)
     key: str | None = None
     size: int = Field(0, ge=0, le=MAX_FILE_BYTES)
-    part_size: int = Field(0, ge=0, le=MAX_FILE_BYTES)
+    part_size: int = Field(1, ge=1, le=MAX_FILE_BYTES)
     parts: tuple[Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")], ...] = Field(
         (), max_length=MAX_PARTS
     )
@@ -66,13 +66,13 @@ class Item(Record):
             key = self.key or ""
             if not (key.startswith(("checkpoints/", "files/")) and stays_inside(key)):
                 raise ValueError(f"the key of {shown} is outside the run")
-            if len(self.parts) != -(-self.size // max(self.part_size, 1)):
+            if len(self.parts) != -(-self.size // self.part_size):
                 raise ValueError(f"the size of {shown} does not fit its parts")
         return self
 
     @classmethod
     def of(cls, file: FileRecord) -> Self:
-        content = file.content or Content(0, 0, ())
+        content = file.content or Content(0, 1, ())
         return cls(
             path=escape(file.path),
             kind=file.kind,

@@ -58,6 +58,10 @@ class Writer:
             self._unproposed.remove(owner_id)
             self._doomed.add(owner_id)
 
+    def may_add_to(self, owner_id: str) -> bool:
+        """Whether one of this writer's ids is still alive, and no garbage."""
+        return owner_id in self._unproposed or owner_id in self.entry.ids()
+
     def commit(
         self,
         checkpoints: Sequence[Checkpoint],
@@ -83,7 +87,9 @@ class Writer:
         self._change(group=group)
 
     def mark_ready(self) -> None:
-        self._change(ready=True)
+        self.settle()
+        if not self.entry.ready:
+            self._change(ready=True)
 
     def release(self, *, finished: bool = False) -> None:
         self._change(state="finished" if finished else "released")

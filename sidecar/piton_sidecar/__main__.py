@@ -1,0 +1,3 @@
+from piton_sidecar.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""From the checkpoint directory to the bucket, and back."""

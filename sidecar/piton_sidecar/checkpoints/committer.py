@@ -1,0 +1,319 @@
+"""Deciding what to store next, and committing it."""
+
+import logging
+import math
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from piton.errors import ChangedError, DamagedError, DiskError, NotFoundError, StoreError
+from piton.run import Checkpoint, LooseFiles, Writer, load_files
+from piton.run.retention import blind_spot, retained
+from piton.store import Transfer
+from piton_sidecar.checkpoints.ledger import Held
+from piton_sidecar.checkpoints.loose import SMALL_BYTES, Loose, Staged, unstored, whole
+from piton_sidecar.checkpoints.observer import Observer, View
+from piton_sidecar.checkpoints.progress import Progress
+from piton_sidecar.checkpoints.saves import Save, differs, entries_of, mtimes, place
+from piton_sidecar.checkpoints.uploader import NotYetError, Uploaded, Uploader, describe_unit
+from piton_sidecar.disk.tree import Tree
+from piton_sidecar.engine.board import summary
+from piton_sidecar.engine.control import Control
+
+log = logging.getLogger("piton")
+
+LOOSE_PAUSE = 5.0
+"""Seconds between commits of files outside checkpoints, which may be rewritten at every step."""
+LOST_RACES_TO_REPORT = 3
+
+
+class Committer:
+    def __init__(
+        self,
+        control: Control,
+        writer: Writer,
+        transfer: Transfer,
+        observer: Observer,
+        work_dir: Path,
+        uploader: Uploader | None = None,
+    ) -> None:
+        self._control = control
+        self._board = board = control.board
+        self._writer = writer
+        self._transfer = transfer
+        self._observer = observer
+        self._keep = observer.settings.keep
+        self.uploader = uploader or Uploader(writer, transfer, observer, work_dir, board)
+        self.loose = Loose(writer, transfer, observer, work_dir, board)
+        self.progress = Progress(observer, board)
+        self.on_commit: Callable[[], None] = lambda: None
+        self._idle: tuple[View, float] | None = None
+        self._loose_due = 0.0
+        self._lost_races = 0
+
+    def advance(self, *, urgent: bool = False, backfill: bool = True) -> bool:
+        """Do the most pressing piece of work. False when there is none."""
+        view = self._observer.look(fresh=urgent)
+        if not urgent and self._idle and self._idle[0] is view and time.monotonic() < self._idle[1]:
+            return False
+        try:
+            worked = (
+                self._store_newest(view)
+                or self._store_loose(view, urgent)
+                or (not urgent and self._upload_early(view))
+                or (backfill and self._store_older(view))
+            )
+        except NotYetError:
+            return True
+        except ChangedError as error:
+            self._lose_race(error)
+            return True
+        if not worked:
+            now = time.monotonic()
+            loose_in = self._loose_due - now if self._loose_due > now else math.inf
+            self._idle = view, now + min(loose_in, self.uploader.retry_in())
+        return worked
+
+    def drain(self, *, backfill: bool, until: float = math.inf) -> None:
+        """Store all that is complete now."""
+        while time.monotonic() < until and self._control.persist(
+            "store", lambda: self.advance(urgent=True, backfill=backfill)
+        ):
+            pass
+
+    @property
+    def busy(self) -> bool:
+        return self.progress.busy
+
+    def expects_more(self) -> bool:
+        """Whether something on disk is not stored, and may yet be with no help from the trainer."""
+        saves = self._idle[0].saves if self._idle else []
+        undecided = any(save.unit.recheck_in is not None and not save.older for save in saves)
+        return undecided or self.uploader.expects_more() or bool(self.progress.unreadable)
+
+    def look_again(self) -> None:
+        """Something has changed that is not on this disk."""
+        self._idle = None
+
+    def commit_loose(self, staged: Staged) -> None:
+        self._commit(self._writer.entry.checkpoints, staged)
+        self._observer.ledger_changed()
+        self.collect_garbage()
+
+    def collect_garbage(self) -> None:
+        """A store that denies deletes must not stop the commits."""
+        try:
+            self._writer.collect_garbage()
+        except StoreError as error:
+            self._board.warn("PruneFailed", f"cannot delete old objects: {error}")
+        else:
+            self._board.warn("PruneFailed", None)
+
+    def store(self, save: Save, view: View) -> None:
+        """Commit a checkpoint, and in the same entry the ones that it needs."""
+        ledger, revises = self._observer.ledger, self._revised_id(save)
+        if revises and self._only_ctime_moved(save):
+            ledger.units[save.name].entries = save.entries
+            self._observer.ledger_changed()
+            return
+        saves = [*([] if save.older else self._missing_needs(save, view)), save]
+        self.progress.begin(saves)
+        try:
+            uploads, entries = self._upload(saves, view)
+            listed = self._arrange(saves, uploads, view, revises)
+            self._commit(listed, self._small_loose(view))
+        except BaseException:
+            self.progress.end(stored=False)
+            raise
+        finally:
+            self.uploader.end_commit()
+        for each, upload, after in zip(saves, uploads, entries, strict=True):
+            ledger.units[each.name] = Held(
+                after, upload.checkpoint.id, True, [*upload.unit.pointers]
+            )
+        self._note_commit(save, uploads[-1], revised=revises is not None)
+        self.collect_garbage()
+
+    def _store_newest(self, view: View) -> bool:
+        for save in reversed(view.saves):
+            if not save.older and self.uploader.is_ready(save, view):
+                self.store(save, view)
+                return True
+        return False
+
+    def _store_older(self, view: View) -> bool:
+        """One that was passed over, if retention would keep it."""
+        for save in reversed(view.saves):
+            if save.older and self.uploader.is_ready(save, view):
+                if self._is_wanted(save, view):
+                    self.store(save, view)
+                else:
+                    self._observer.ledger.units[save.name] = Held(save.entries)
+                    self._observer.ledger_changed()
+                return True
+        return False
+
+    def _upload_early(self, view: View) -> bool:
+        last = view.saves[-1] if view.saves else None
+        return last is not None and not last.older and self.uploader.upload_early(last)
+
+    def _store_loose(self, view: View, urgent: bool) -> bool:
+        if not urgent and time.monotonic() < self._loose_due:
+            return False
+        entries = whole(self._observer, view, unstored(self._observer, view))
+        if not entries:
+            return False
+        self._loose_due = time.monotonic() + LOOSE_PAUSE
+        try:
+            self.commit_loose(self.loose.stage(view, entries))
+        except ChangedError:
+            self.loose.overwritten = True
+            raise
+        return True
+
+    def _small_loose(self, view: View) -> Staged | None:
+        """A config or a run id goes in the checkpoint's own entry, so no kill can part them."""
+        entries = whole(self._observer, view, unstored(self._observer, view))
+        small: Tree = {}
+        room = SMALL_BYTES
+        for path, entry in sorted(entries.items(), key=lambda item: item[1].size):
+            if (room := room - entry.size - 4096) >= 0:
+                small[path] = entry
+        with suppress(ChangedError):
+            if small or self.loose.misfiled(view):
+                return self.loose.stage(view, small)
+        return None
+
+    def _upload(self, saves: Sequence[Save], view: View) -> tuple[list[Uploaded], list[Tree]]:
+        with ExitStack() as stack:
+            pins = [stack.enter_context(self.uploader.pin(save.entries)) for save in saves]
+            try:
+                # The newest first: a draft of it may be waiting.
+                uploads = [
+                    self.uploader.upload(save, view, pinned)
+                    for save, pinned in zip(saves[::-1], pins[::-1], strict=True)
+                ]
+            except ChangedError:
+                self.uploader.overwritten = True
+                raise
+            return uploads[::-1], [pinned.release() for pinned in pins]
+
+    def _arrange(
+        self, saves: Sequence[Save], uploads: Sequence[Uploaded], view: View, revises: str | None
+    ) -> list[Checkpoint]:
+        listed, save, upload = list(self._writer.entry.checkpoints), saves[-1], uploads[-1]
+        ids = {name: self._stored_id(name) for name in upload.unit.needs}
+        ids |= {each.unit.name: each.checkpoint.id for each in uploads[:-1]}
+        needs = tuple(found for name, found in ids.items() if found and name != save.name)
+        added = upload.checkpoint.model_copy(update={"needs": needs})
+        listed = place(listed, added, before=self._later_ids(save, view), replaces=revises)
+        for each, needed in zip(saves[:-1], uploads[:-1], strict=True):
+            before = {added.id, *self._later_ids(each, view)}
+            listed = place(listed, needed.checkpoint, before=before, replaces=None)
+        return listed
+
+    def _later_ids(self, save: Save, view: View) -> set[str]:
+        newest = self._writer.entry.newest
+        if not (save.older and newest):
+            return set()
+        names = [unit.name for unit in view.survey.units]
+        later = map(self._stored_id, names[names.index(save.name) + 1 :])
+        return {newest.id, *filter(None, later)}
+
+    def _is_wanted(self, save: Save, view: View) -> bool:
+        if self._stored_id(save.name):
+            return True
+        owner_id = "000000-000000-_"
+        trial = describe_unit(save.unit, owner_id, f"manifests/{owner_id}/{'0' * 32}.json", 0)
+        before = self._later_ids(save, view)
+        listed = place(self._writer.entry.checkpoints, trial, before=before, replaces=None)
+        return trial in retained(listed, self._keep)
+
+    def _missing_needs(self, save: Save, view: View) -> list[Save]:
+        news = {each.name: each for each in view.saves}
+        units = {unit.name: unit for unit in view.survey.units}
+        missing = []
+        for name in dict.fromkeys(save.unit.needs):
+            needed = news.get(name)
+            if name == save.name or (self._stored_id(name) and not needed):
+                continue
+            if not needed and name in units:
+                needed = Save(units[name], entries_of(units[name], view.tree), "new", older=True)
+            if needed and self.uploader.is_ready(needed, view):
+                missing.append(needed)
+            elif not self._stored_id(name):
+                message = f"{save.name} needs {name}, which is neither whole on disk nor stored"
+                self._board.warn("NeededCheckpointMissing", message)
+        return missing
+
+    def _stored_id(self, name: str) -> str | None:
+        held = self._observer.ledger.units.get(name)
+        return held.id if held and self._writer.entry.find(held.id) else None
+
+    def _revised_id(self, save: Save) -> str | None:
+        """The stored checkpoint of which this is a fuller form. A name saved again is new."""
+        stored = self._writer.entry.find(self._stored_id(save.name))
+        if stored is None or save.change == "grown":
+            return stored.id if stored else None
+        old = self._observer.ledger.units[save.name].entries
+        if old.keys() != save.entries.keys():
+            return None
+        changed = {path for path, entry in save.entries.items() if differs(entry, old[path])}
+        if any(save.entries[path].size != old[path].size for path in changed):
+            return None
+        with suppress(NotFoundError, DamagedError, DiskError):
+            contents = {file.path: file.content for file in load_files(self._writer.store, stored)}
+            for path in changed:
+                content = contents.get(path)
+                if not (content and self._transfer.matches(self._observer.root / path, content)):
+                    return None
+            return stored.id
+        return None
+
+    def _only_ctime_moved(self, save: Save) -> bool:
+        old = self._observer.ledger.units[save.name].entries
+        return save.change == "changed" and all(
+            entry.version == old[path].version for path, entry in save.entries.items()
+        )
+
+    def _commit(self, listed: Sequence[Checkpoint], staged: Staged | None) -> None:
+        files: LooseFiles | None = staged.files if staged else None
+        self._control.persist("commit", self._writer.settle)
+        try:
+            self._writer.commit(listed, keep=self._keep, files=files)
+        except StoreError:
+            self._control.persist("commit", self._writer.settle)
+        if staged:
+            self.loose.committed(staged)
+        newest = self._writer.entry.newest
+        self._observer.ledger.head = newest.manifest if newest else None
+
+    def _note_commit(self, save: Save, upload: Uploaded, *, revised: bool) -> None:
+        ledger, board, entry = self._observer.ledger, self._board, self._writer.entry
+        checkpoint, seconds = upload.checkpoint, self.progress.end(stored=True)
+        if entry.newest and entry.newest.id == checkpoint.id:
+            ledger.newest_name, ledger.newest_ns = save.name, max(mtimes(save.entries))
+            self._observer.remember(upload.unit.shape)
+            board.update(last_checkpoint=summary(checkpoint), upload_seconds=round(seconds, 3))
+        self._observer.ledger_changed()
+        self._lost_races = 0
+        board.resolve("overwrite")
+        board.count("commits")
+        board.warn("RetentionBlind", blind_spot(entry.checkpoints, self._keep))
+        verb = "revised" if revised else "stored"
+        log.info(
+            "%s %s (%s bytes) in %.1f s", verb, checkpoint.name, f"{checkpoint.bytes:,}", seconds
+        )
+        self.on_commit()
+
+    def _lose_race(self, error: ChangedError) -> None:
+        self._lost_races += 1
+        if self._lost_races >= LOST_RACES_TO_REPORT:
+            self._board.problem(
+                "overwrite",
+                "OverwrittenTooFast",
+                f"{error}, again; save less often, under new names, or leave room for a copy",
+            )
+        self._control.sleep(min(1.0, 0.02 * self._lost_races))
+        self._observer.look(fresh=True)

@@ -1,0 +1,85 @@
+"""What the status says of the checkpoint directory."""
+
+import time
+
+from piton_sidecar.checkpoints.loose import is_unreadable, unstored
+from piton_sidecar.checkpoints.observer import Observer, View
+from piton_sidecar.checkpoints.saves import Save
+from piton_sidecar.engine.board import Board
+
+STALL_SECONDS = 60.0
+"""An incomplete checkpoint that has not changed for this long is reported."""
+
+
+class Progress:
+    def __init__(self, observer: Observer, board: Board) -> None:
+        self._observer = observer
+        self._board = board
+        self._view: View | None = None
+        self._complete_since: dict[tuple[str, int], float] = {}
+        self._in_flight: set[tuple[str, int]] = set()
+        self._unfinished: Save | None = None
+        self._unfinished_since = 0.0
+        self.unreadable: str | None = None
+        observer.on_view.append(self._see)
+
+    @property
+    def busy(self) -> bool:
+        """Whether a checkpoint is on its way to the bucket."""
+        return bool(self._in_flight)
+
+    def begin(self, saves: list[Save]) -> None:
+        self._in_flight = {save.identity for save in saves}
+
+    def end(self, *, stored: bool) -> float:
+        """Seconds since the checkpoints in flight were complete on disk."""
+        now, flown = time.monotonic(), self._in_flight
+        self._in_flight = set()
+        if not stored:
+            return 0.0
+        return now - max((self._complete_since.pop(each, now) for each in flown), default=now)
+
+    def _see(self, view: View) -> None:
+        now = time.monotonic()
+        if view is not self._view:
+            self._view = view
+            self._read(view, now)
+        waited = now - min(self._complete_since.values(), default=now)
+        self._board.update(pending_seconds=round(waited, 1))
+        save = self._unfinished
+        if self.unreadable:
+            self._board.problem("disk", "Unreadable", self.unreadable)
+        elif save and now - self._unfinished_since > STALL_SECONDS:
+            message = f"{save.name} is not stored: {'; '.join(save.unit.problems[:3])}"
+            self._board.problem("disk", "CheckpointIncomplete", message)
+        else:
+            self._board.resolve("disk")
+
+    def _read(self, view: View, now: float) -> None:
+        board, loose = self._board, unstored(self._observer, view)
+        on_disk = {save.identity for save in view.saves} | self._in_flight
+        for identity in self._complete_since.keys() - on_disk:
+            del self._complete_since[identity]
+            board.count("skipped")
+        for save in view.saves:
+            if not save.unit.problems and save.change != "grown":
+                self._complete_since.setdefault(save.identity, now)
+        last = next((save for save in reversed(view.saves) if not save.older), None)
+        unfinished = last if last and last.unit.problems else None
+        if not (unfinished and self._unfinished and unfinished.entries == self._unfinished.entries):
+            self._unfinished_since = now
+        self._unfinished = unfinished
+        files = {**(last.entries if last else {}), **loose}
+        self.unreadable = next(
+            (
+                f"{self._observer.root / path}: {flaw}"
+                for path, entry in files.items()
+                if entry.kind == "file"
+                and (flaw := self._observer.evidence.flaw(path))
+                and is_unreadable(flaw)
+            ),
+            None,
+        )
+        board.pending("checkpoints", sum(entry.size for entry in files.values()))
+        board.update(layout=view.survey.layout)
+        board.warn("HeuristicLayout", view.survey.caveat if view.survey.units else None)

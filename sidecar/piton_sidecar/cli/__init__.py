@@ -1,0 +1,71 @@
+"""The `piton` command. Each subcommand is a module, loaded only when it is used."""
+
+import importlib
+import sys
+
+import click
+
+from piton.errors import PitonError
+from piton_sidecar import logs
+from piton_sidecar.cli import exits
+
+COMMANDS = (
+    "run",
+    "push",
+    "restore",
+    "follow",
+    "pull",
+    "ls",
+    "status",
+    "check",
+    "verify",
+    "prune",
+    "rollback",
+    "adopt",
+)
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            return None
+        command: click.Command = importlib.import_module(f"{__name__}.{cmd_name}").command
+        command.name = cmd_name
+        return command
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="piton-operator", prog_name="piton")
+@click.option(
+    "--log-format",
+    type=click.Choice(["plain", "json"]),
+    default="plain",
+    help="How Piton's own messages appear on standard error.",
+)
+def piton(log_format: str) -> None:
+    """Keep a trainer's checkpoints in a bucket, whole, and resume from the newest.
+
+    URL is s3://bucket/prefix or a directory. The server and the credentials come from
+    AWS_ENDPOINT_URL and the other usual AWS variables and files.
+
+    \b
+    Example:
+      piton run --store s3://training/gpt --checkpoints out -- python train.py
+    """
+    logs.configure("json" if log_format == "json" else "plain")
+
+
+def main() -> None:
+    try:
+        sys.exit(piton.main(standalone_mode=False))
+    except click.ClickException as error:
+        error.show()
+        sys.exit(error.exit_code)
+    except click.Abort:
+        sys.exit(exits.STOPPED)
+    except (PitonError, OSError) as error:
+        click.echo(f"piton: error: {logs.inert(str(error))}", err=True)
+        sys.exit(exits.status_for(error))

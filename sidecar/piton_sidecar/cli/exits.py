@@ -1,0 +1,39 @@
+"""Exit statuses. They follow sysexits.h, to stay clear of those that trainers use."""
+
+from piton.errors import PitonError, StoreError
+
+USAGE = 2
+DAMAGED = 65
+NOTHING = 66
+STORE = 69
+DISK = 74
+LOCK = 75
+NODE = 76
+STOPPED = 130
+
+_BY_REASON = {
+    "InvalidConfig": USAGE,
+    "Damaged": DAMAGED,
+    "NewerFormat": DAMAGED,
+    "NoCheckpoint": NOTHING,
+    "DiskError": DISK,
+    "Changed": DISK,
+    "LockHeld": LOCK,
+    "LockLost": LOCK,
+    "SecondWriter": LOCK,
+    "NodeFailed": NODE,
+    "Stopped": STOPPED,
+    "Cancelled": STOPPED,
+}
+
+
+class NoCheckpointError(PitonError):
+    """There is nothing to work on."""
+
+    reason = "NoCheckpoint"
+
+
+def status_for(error: PitonError | OSError) -> int:
+    if isinstance(error, StoreError):
+        return STORE
+    return _BY_REASON.get(error.reason, 1) if isinstance(error, PitonError) else DISK

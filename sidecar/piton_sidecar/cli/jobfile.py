@@ -1,0 +1,56 @@
+"""Reading a job's settings from YAML: a whole TrainingJob, or its spec alone."""
+
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from piton.errors import ConfigError
+
+MAX_BYTES = 1 << 20
+
+_FOR_KUBERNETES = (
+    "attach",
+    "container",
+    "maxRestarts",
+    "sidecar",
+    "suspend",
+    "template",
+    "ttlSecondsAfterFinished",
+)
+
+
+def read_spec(path: Path) -> dict[str, Any]:
+    with path.open("rb") as file:
+        data = file.read(MAX_BYTES + 1)
+    if len(data) > MAX_BYTES:
+        raise ConfigError(f"{path} is over {MAX_BYTES:,} bytes; give the job's YAML file")
+    try:
+        documents = [each for each in yaml.safe_load_all(data) if isinstance(each, dict)]
+    except yaml.MarkedYAMLError as error:
+        # Without the excerpt: the file may hold a Secret too.
+        line = f" line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise ConfigError(f"{path}{line} is not valid YAML: {error.problem}") from None
+    except (yaml.YAMLError, RecursionError, ValueError):
+        raise ConfigError(f"{path} is not YAML in UTF-8, or is nested too deeply") from None
+    specs = [
+        each.get("spec") if "kind" in each else each
+        for each in documents
+        if each.get("kind", "TrainingJob") == "TrainingJob"
+    ]
+    if len(specs) != 1 or not isinstance(specs[0], dict):
+        raise ConfigError(f"{path} must hold one TrainingJob or one spec, and has {len(specs)}")
+    spec = {key: value for key, value in specs[0].items() if key not in _FOR_KUBERNETES}
+    if isinstance(storage := spec.get("storage"), dict):
+        secrets = ("credentialsSecretRef", "caSecretRef")
+        spec["storage"] = {key: value for key, value in storage.items() if key not in secrets}
+    return spec
+
+
+def override(spec: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]:
+    """A flag replaces one field of a section, such as all of `checkpoints.layout`."""
+    merged = dict(spec)
+    for key, value in flags.items():
+        old = spec.get(key)
+        merged[key] = old | value if isinstance(old, dict) and isinstance(value, dict) else value
+    return merged

@@ -1,0 +1,93 @@
+"""Running a job on this machine."""
+
+import os
+import shutil
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from piton.config import Job
+from piton.config.base import overlap
+from piton.errors import ConfigError
+from piton.run.lock import DEFAULT_LEASE
+from piton_sidecar.cli.options import validated
+from piton_sidecar.cli.workspace import local_holder, occupy, work_dir_for
+from piton_sidecar.engine.child import Supervisor, environment
+from piton_sidecar.engine.control import Control
+from piton_sidecar.engine.site import Site
+from piton_sidecar.roles import make_role
+
+DEFAULT_PATIENCE = 60.0
+
+
+@dataclass(frozen=True)
+class Launch:
+    """Which start of which job this is, and this machine's place in it."""
+
+    nodes: int | None = None
+    rank: int | None = None
+    attempt: str | None = None
+    job: str | None = None
+    attempt_number: int | None = None
+
+    @classmethod
+    def from_slurm(cls, variables: Mapping[str, str]) -> "Launch":
+        def number(*names: str) -> int | None:
+            name = next((name for name in names if variables.get(name)), None)
+            if name and not variables[name].isdecimal():
+                raise ConfigError(f"{name} must be a whole number; unset it, or give the flags")
+            return int(variables[name]) if name else None
+
+        job = variables.get("SLURM_JOB_ID")
+        restarts = number("SLURM_RESTART_COUNT") or 0
+        return cls(
+            nodes=number("SLURM_STEP_NUM_NODES", "SLURM_NNODES", "SLURM_JOB_NUM_NODES"),
+            rank=number("SLURM_NODEID"),
+            attempt=job and f"{job}.{restarts}.{variables.get('SLURM_STEP_ID', '')}",
+            job=job and f"slurm-{variables.get('SLURM_CLUSTER_NAME', '')}-{job}",
+            attempt_number=restarts if job else None,
+        )
+
+
+def absolute(job: Job) -> Job:
+    """The command may change its directory, and paths can be compared only in full."""
+    spec = job.model_dump()
+    for section in (spec["checkpoints"], spec["samples"], spec["logs"], *spec["inputs"]):
+        if section:
+            section["path"] = os.path.abspath(os.path.expanduser(section["path"]))
+    return validated(Job, spec)
+
+
+def refuse_store_inside(url: str, directory: str) -> None:
+    if not url.startswith("s3://") and overlap(os.path.realpath(url), os.path.realpath(directory)):
+        raise ConfigError(f"the store {url} and {directory} are nested; keep them apart")
+
+
+def launch(
+    job: Job,
+    command: Sequence[str],
+    *,
+    place: Launch | None = None,
+    lease: float = DEFAULT_LEASE,
+    patience: float = DEFAULT_PATIENCE,
+) -> int:
+    """The command's exit status. A follower's checkpoint path is its state directory."""
+    job, place = absolute(job), place or Launch()
+    if command and not shutil.which(command[0]):
+        raise ConfigError(f"cannot run {command[0]!r}: it is not an executable file or on PATH")
+    paths = list(job.watched_paths().values())
+    for path in paths:
+        refuse_store_inside(job.storage.url, path)
+    rank, following = place.rank or 0, job.role == "Follower"
+    work_dir = work_dir_for(Path(paths[0])) / f"node-{rank}"
+    holder = local_holder("run", lease).model_copy(
+        update={"job": place.job, "attempt": place.attempt, "attempt_number": place.attempt_number}
+    )
+    with occupy(work_dir, holder) as dead_token:
+        state_dir = Path(paths[0]) if following and job.checkpoints else work_dir / "state"
+        site = Site(job, holder, work_dir, state_dir, rank=rank, dead_token=dead_token)
+        variables = environment(site)
+        if job.nodes > 1 and not following:
+            variables |= {"PET_NNODES": str(job.nodes), "PET_NODE_RANK": str(rank)}
+        control = Control(patience=patience)
+        return Supervisor(make_role(site, control), control).run(command, variables)

@@ -1,0 +1,75 @@
+"""`piton ls`."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+import click
+
+from piton.config import Best
+from piton.run import Checkpoint
+from piton.run.retention import ranked
+from piton_sidecar.cli import options, report
+from piton_sidecar.cli.session import Session
+
+_BARS = "▁▂▃▄▅▆▇█"
+_PLOT_WIDTH = 60
+
+
+@click.command()
+@click.argument("url")
+@options.metric
+@options.mode
+@options.as_json
+def command(
+    url: str, metric: str | None, mode: Literal["min", "max"] | None, as_json: bool
+) -> None:
+    """List a run's checkpoints, oldest first.
+
+    \b
+    Examples:
+      piton ls s3://training/gpt
+      piton ls s3://training/gpt --metric eval_accuracy --mode max
+    """
+    session = Session(url)
+    entry = session.control.persist("store", session.journal.newest)
+    checkpoints = entry.checkpoints if entry else ()
+    if as_json:
+        report.echo_json([report.describe(each, session.store.url) for each in checkpoints])
+    elif checkpoints:
+        click.echo("\n".join(table(checkpoints, report.criterion(checkpoints, metric, mode))))
+    else:
+        click.echo(f"{session.store.url} has no checkpoint", err=True)
+
+
+def table(checkpoints: Sequence[Checkpoint], best: Best | None) -> list[str]:
+    """Never wrapped or cut: ids are for copying."""
+    winner = ranked(checkpoints, best)[0] if best else None
+    rows = [["NAME", "STEP", best.metric if best else "", "SIZE", "AGE", "ID", ""]]
+    for each in checkpoints:
+        value = each.metrics.get(best.metric) if best else None
+        marks = ["newest"] * (each is checkpoints[-1]) + ["best"] * (each is winner)
+        step = "-" if each.step is None else str(each.step)
+        shown = f"{value:.6g}" if value is not None else "-" if best else ""
+        size, age = report.size(each.bytes), report.age(each.time)
+        rows.append([each.name, step, shown, size, age, each.id, ", ".join(marks)])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = [
+        "  ".join(
+            f"{cell:{side}{width}}"
+            for cell, side, width in zip(row, "<>>>><<", widths, strict=True)
+            if width
+        ).rstrip()
+        for row in rows
+    ]
+    values = [c.metrics[best.metric] for c in checkpoints if best and best.metric in c.metrics]
+    if best and len(values) > 1:
+        lines += ["", f"{best.metric}  {values[0]:.4g} {plot(values)} {values[-1]:.4g}"]
+    return lines
+
+
+def plot(values: Sequence[float]) -> str:
+    count = min(len(values), _PLOT_WIDTH)
+    # Halved, so that the span of two finite numbers is finite.
+    shown = [values[i * (len(values) - 1) // (count - 1)] / 2 for i in range(count)]
+    low, span = min(shown), max(shown) - min(shown) or 1
+    return "".join(_BARS[round((value - low) / span * (len(_BARS) - 1))] for value in shown)

@@ -1,0 +1,63 @@
+"""`piton prune`."""
+
+from typing import Any
+
+import click
+
+from piton.config import Keep
+from piton.errors import ConfigError
+from piton.run import Entry, garbage
+from piton.run.retention import blind_spot, retained
+from piton_sidecar.cli import options, report
+from piton_sidecar.cli.session import Session
+
+
+@click.command()
+@click.argument("url")
+@options.keep
+@click.option("--dry-run", is_flag=True, help="Say what would be deleted.")
+@options.unfenced
+@options.as_json
+def command(
+    url: str, dry_run: bool, allow_unfenced: bool | None, as_json: bool, **flags: Any
+) -> None:
+    """Delete what killed writers left behind, and checkpoints that no --keep flag keeps.
+
+    With no --keep flag, every checkpoint stays. The newest always does. It takes the lock.
+
+    \b
+    Example:
+      piton prune s3://training/gpt --keep-last 3 --dry-run
+    """
+    rules = options.keep_settings(**flags)
+    keep = options.validated(Keep, rules) if rules else None
+    session = Session(url, allow_unfenced=allow_unfenced)
+    entry, persist = session.newest(), session.control.persist
+    if fault := blind_spot(entry.checkpoints, keep):
+        raise ConfigError(fault)
+    if dry_run:
+        # A holder's own ids may be uploads in progress.
+        epoch = entry.epoch + (entry.state != "held")
+        orphans = persist("store", lambda: garbage.orphans(session.store, entry, below_epoch=epoch))
+    else:
+        with session.locked("prune") as writer:
+            entry = writer.entry
+            persist("store", lambda: writer.commit(entry.checkpoints, keep=keep))
+            persist("store", writer.find_orphans)
+            orphans = set(persist("store", writer.collect_garbage)) - entry.ids()
+    _report(entry, keep, sorted(orphans), session.store.url, dry_run=dry_run, as_json=as_json)
+
+
+def _report(
+    entry: Entry, keep: Keep | None, orphans: list[str], url: str, *, dry_run: bool, as_json: bool
+) -> None:
+    kept = {each.id for each in retained(entry.checkpoints, keep)}
+    dropped = [each for each in entry.checkpoints if each.id not in kept]
+    if as_json:
+        described = [report.describe(each, url) for each in dropped]
+        report.echo_json({"dryRun": dry_run, "checkpoints": described, "orphans": orphans})
+        return
+    verb = "would delete" if dry_run else "deleted"
+    lines = [f"{verb} {each.name} ({report.size(each.bytes)})" for each in dropped]
+    lines += [f"{verb} the unfinished upload {each}" for each in orphans]
+    click.echo("\n".join(lines) or "nothing to delete")

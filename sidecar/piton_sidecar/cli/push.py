@@ -1,0 +1,89 @@
+"""`piton push`."""
+
+import os
+import tempfile
+from pathlib import Path
+
+import click
+
+from piton.config import Checkpoints
+from piton.errors import DiskError
+from piton.run import Checkpoint
+from piton_sidecar.checkpoints.committer import Committer
+from piton_sidecar.checkpoints.ledger import Ledger
+from piton_sidecar.checkpoints.loose import unstored
+from piton_sidecar.checkpoints.observer import Observer
+from piton_sidecar.checkpoints.recognition import recognise
+from piton_sidecar.cli import options, report
+from piton_sidecar.cli.exits import NoCheckpointError
+from piton_sidecar.cli.launch import refuse_store_inside
+from piton_sidecar.cli.session import Session
+
+
+@click.command()
+@click.argument("directory", metavar="DIR", type=click.Path(exists=True, file_okay=False))
+@click.argument("url")
+@options.layout
+@options.marker
+@options.unfenced
+@options.as_json
+def command(
+    directory: str,
+    url: str,
+    layout: str | None,
+    marker: str | None,
+    allow_unfenced: bool | None,
+    as_json: bool,
+) -> None:
+    """Commit the complete checkpoints that are in a directory, once.
+
+    Those that the run already has are not sent again.
+
+    \b
+    Example:
+      piton push out s3://training/gpt
+    """
+    refuse_store_inside(url, directory)
+    session = Session(url, allow_unfenced=allow_unfenced)
+    push(session, directory, options.layout_settings(layout, marker), as_json=as_json)
+
+
+def push(session: Session, directory: str, layout: object, *, as_json: bool) -> None:
+    root = Path(os.path.abspath(directory))
+    settings = options.validated(Checkpoints, options.given({"path": str(root), "layout": layout}))
+    with tempfile.TemporaryDirectory(prefix="piton-") as work:
+        observer = Observer(root, settings, Ledger(Path(work, "ledger.json"), session.store.url))
+        observer.trainer = lambda: "unwatched"
+        units = observer.look().survey.units
+        if all(unit.problems for unit in units):
+            why = f" ({units[-1].name}: {units[-1].problems[0]})" if units else ""
+            raise NoCheckpointError(
+                f"{directory} has no complete checkpoint{why}; see `piton check`"
+            )
+        added = _commit(session, observer, Path(work))
+    if as_json:
+        report.echo_json([report.describe(each, session.store.url) for each in added])
+    elif not added:
+        click.echo(f"{session.store.url} already has these checkpoints", err=True)
+
+
+def _commit(session: Session, observer: Observer, work: Path) -> list[Checkpoint]:
+    control, total = session.control, 0
+    with session.locked("push") as writer, session.transfer("Storing", lambda: total) as transfer:
+        before = writer.entry.ids()
+        control.persist("store", lambda: recognise(observer, transfer, writer.entry))
+        committer = Committer(control, writer, transfer, observer, work)
+        view = observer.look()
+        total = sum(save.size for save in view.saves if not save.unit.problems)
+        total += sum(entry.size for entry in unstored(observer, view).values())
+        committer.drain(backfill=True)
+        view = observer.look()
+        for save in view.saves:
+            message = f"{save.name} is not stored: {save.unit.problems[0]}"
+            control.board.problem(save.name, "CheckpointIncomplete", message)
+        for path in unstored(observer, view):
+            message = f"{path} is not stored: it {observer.evidence.flaw(path)}"
+            control.board.problem(path, "FileIncomplete", message)
+        if committer.progress.unreadable:
+            raise DiskError(committer.progress.unreadable)
+        return [each for each in writer.entry.checkpoints if each.id not in before]

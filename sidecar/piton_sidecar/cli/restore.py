@@ -1,0 +1,117 @@
+"""`piton restore`."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Literal
+
+import click
+
+from piton.config import Checkpoints
+from piton.errors import ConfigError, DamagedError
+from piton.run import Checkpoint, Entry, newest_whole
+from piton.run.restore import select
+from piton.run.retention import ranked
+from piton_sidecar.checkpoints.ledger import Ledger
+from piton_sidecar.checkpoints.observer import Observer
+from piton_sidecar.checkpoints.restorer import Restorer
+from piton_sidecar.cli import options, report
+from piton_sidecar.cli.exits import NoCheckpointError
+from piton_sidecar.cli.launch import refuse_store_inside
+from piton_sidecar.cli.session import Session
+from piton_sidecar.cli.workspace import work_dir_for
+
+
+@click.command()
+@click.argument("url")
+@click.argument("directory", metavar="DIR", type=click.Path(file_okay=False))
+@click.option("--checkpoint", "wanted", metavar="NAME|ID|best", help="Another than the newest.")
+@options.metric
+@options.mode
+@options.as_json
+def command(
+    url: str,
+    directory: str,
+    wanted: str | None,
+    metric: str | None,
+    mode: Literal["min", "max"] | None,
+    as_json: bool,
+) -> None:
+    """Download the newest whole checkpoint, and the files outside checkpoints.
+
+    Every byte is verified. What DIR already has is not downloaded, and what is in the way is
+    moved aside, not deleted.
+
+    \b
+    Examples:
+      piton restore s3://training/gpt out
+      piton restore s3://training/gpt out --checkpoint best --metric eval_loss
+    """
+    refuse_store_inside(url, directory)
+    session = Session(url)
+    entry = session.newest()
+    if not (entry.checkpoints or entry.files):
+        raise NoCheckpointError(f"{session.store.url} has no checkpoint yet")
+    if wanted == "best" and not any(each.name == "best" for each in entry.checkpoints):
+        wanted = _best(entry, metric, mode).id
+    elif wanted:
+        select(entry, wanted, session.store.url)
+    root = Path(os.path.abspath(directory))
+    parent = work_dir_for(root)
+    parent.mkdir(exist_ok=True)
+    work = Path(tempfile.mkdtemp(prefix="restore-", dir=parent))
+    try:
+        chosen, damage = _restore(session, root, work, wanted)
+    finally:
+        shutil.rmtree(work / "staging", ignore_errors=True)
+        with suppress(OSError):  # They stay if something was moved aside.
+            work.rmdir()
+            parent.rmdir()
+    if as_json:
+        report.echo_json(chosen and report.describe(chosen, session.store.url))
+    else:
+        what = f"{chosen.name} ({report.size(chosen.bytes)})" if chosen else "the run's files"
+        click.echo(f"restored {what} to {directory}")
+    if damage:
+        raise DamagedError(f"{len(damage)} of the files outside the checkpoint are damaged")
+
+
+def _best(entry: Entry, metric: str | None, mode: Literal["min", "max"] | None) -> Checkpoint:
+    best = report.criterion(entry.checkpoints, metric, mode)
+    if best is None:
+        raise ConfigError("say what is best, with --metric and --mode; `piton ls --json` has them")
+    return ranked(entry.checkpoints, best)[0]
+
+
+def _restore(
+    session: Session, root: Path, work: Path, wanted: str | None
+) -> tuple[Checkpoint | None, list[str]]:
+    control, total = session.control, 0
+    ledger = Ledger(work / "ledger.json", session.store.url)
+
+    def choices(entry: Entry) -> Sequence[Checkpoint]:
+        return [select(entry, wanted, session.store.url)] if wanted else entry.checkpoints
+
+    def warn(message: str) -> None:
+        control.board.warn("CheckpointDamaged", message)
+
+    with session.transfer("Restoring", lambda: total) as transfer:
+        observer = Observer(root, Checkpoints(path=str(root)), ledger)
+        restorer = Restorer(transfer, observer, work, control.board)
+
+        def fetch(entry: Entry, checkpoint: Checkpoint) -> Checkpoint:
+            nonlocal total
+            total += sum(
+                c.bytes for c in entry.checkpoints if c.id in (checkpoint.id, *checkpoint.needs)
+            )
+            return restorer.stage(transfer, entry, checkpoint)
+
+        chosen = control.persist(
+            "store", lambda: newest_whole(session.journal, fetch, warn, choices)
+        )
+        control.persist("store", lambda: restorer.stage_loose(session.journal))
+    restorer.install(ledger, own_run=True)
+    return chosen, restorer.damaged_loose

@@ -1,0 +1,104 @@
+"""`piton run`."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import click
+
+from piton.config import Job
+from piton.errors import ConfigError
+from piton.run.lock import DEFAULT_LEASE
+from piton_sidecar.cli import options
+from piton_sidecar.cli.launch import DEFAULT_PATIENCE, Launch, launch
+
+
+@click.command(context_settings={"allow_interspersed_args": False})
+@click.option("--store", metavar="URL", help="Where the run is kept.")
+@click.option("--checkpoints", metavar="DIR", help="Where the command saves checkpoints.")
+@options.layout
+@options.marker
+@options.keep
+@click.option("--samples", metavar="DIR", help="A directory of samples to mirror.")
+@click.option("--logs", metavar="DIR", help="A directory of logs to mirror.")
+@click.option("--init-from", metavar="URL", help="Start from that run while this one is empty.")
+@click.option(
+    "--lease",
+    type=click.FloatRange(0.5, 86400),
+    default=DEFAULT_LEASE,
+    metavar="SECONDS",
+    help=f"How long a successor waits if this process falls silent. [{DEFAULT_LEASE:g}]",
+)
+@click.option(
+    "--retry-for",
+    type=click.FloatRange(min=0),
+    default=DEFAULT_PATIENCE,
+    metavar="SECONDS",
+    help=f"How long the store may be down at the start or the end. [{DEFAULT_PATIENCE:g}]",
+)
+@options.unfenced
+@click.option("--nodes", type=options.POSITIVE, metavar="N", help="Nodes that train together.")
+@click.option("--node-rank", type=click.IntRange(min=0), metavar="R", help="This node, from 0.")
+@click.option("--attempt", metavar="ID", help="The same on all nodes, and new for each launch.")
+@click.option(
+    "-f",
+    "--file",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="A TrainingJob, or its spec. Flags override it.",
+)
+@click.argument("command", nargs=-1, required=True)
+def command(command: tuple[str, ...], file: Path | None, **flags: Any) -> int:
+    """Restore, run a command, and store each checkpoint that it completes.
+
+    It exits with the command's status, unless the last files could not be stored or the lock was
+    lost. Under Slurm, the nodes, the rank and the attempt come from its variables.
+
+    \b
+    Examples:
+      piton run --store s3://training/gpt --checkpoints out -- python train.py
+      piton run -f job.yaml -- torchrun train.py
+    """
+    slurm, spec = Launch.from_slurm(os.environ), _spec(flags)
+    if file:
+        from piton_sidecar.cli import jobfile
+
+        spec = jobfile.override(jobfile.read_spec(file), spec)
+    elif not flags["store"]:
+        raise ConfigError("say where the run is kept, with --store URL or -f job.yaml")
+    elif not (flags["checkpoints"] or flags["samples"] or flags["logs"]):
+        raise ConfigError("say what to store, with --checkpoints, --samples or --logs")
+    job = options.validated(Job, {"nodes": slurm.nodes or 1} | spec, str(file or ""))
+    place = _place(job, slurm, flags["node_rank"], flags["attempt"])
+    return launch(job, command, place=place, lease=flags["lease"], patience=flags["retry_for"])
+
+
+def _spec(flags: dict[str, Any]) -> dict[str, Any]:
+    names = ("keep_last", "keep_every_steps", "keep_best", "metric", "mode")
+    return options.given(
+        {
+            "storage": {"url": flags["store"], "allowUnfenced": flags["allow_unfenced"]},
+            "checkpoints": {
+                "path": flags["checkpoints"],
+                "layout": options.layout_settings(flags["layout"], flags["marker"]),
+                "keep": options.keep_settings(*(flags[name] for name in names)),
+                "initFrom": {"url": flags["init_from"]},
+            },
+            "samples": {"path": flags["samples"]},
+            "logs": {"path": flags["logs"]},
+            "nodes": flags["nodes"],
+        }
+    )
+
+
+def _place(job: Job, slurm: Launch, rank: int | None, attempt: str | None) -> Launch:
+    place = Launch(rank=slurm.rank, attempt=attempt[:200]) if attempt else slurm
+    if rank is not None or job.nodes == 1:
+        place = replace(place, rank=rank or 0)
+    if job.role == "Follower":
+        return place
+    if place.rank is None or (job.nodes > 1 and not place.attempt):
+        raise ConfigError(f"with {job.nodes} nodes, give --node-rank and --attempt")
+    if place.rank >= job.nodes:
+        raise ConfigError(f"--node-rank {place.rank} needs --nodes above it; ranks start at 0")
+    return place

@@ -1,0 +1,84 @@
+"""What the commands that work on a run once have in common."""
+
+import signal
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import FrameType
+
+from piton.config import Storage
+from piton.run import Entry, Journal, Writer
+from piton.store import Store, Transfer, open_store
+from piton_sidecar.cli.exits import NoCheckpointError
+from piton_sidecar.cli.options import validated
+from piton_sidecar.cli.workspace import local_holder
+from piton_sidecar.engine.control import Control, StoppedError
+from piton_sidecar.engine.holding import Holding, probe
+
+LEASE = 10.0
+
+
+class Session:
+    """Ctrl-C cancels the requests in flight, and the work unwinds through its own clean-up."""
+
+    def __init__(self, url: str, *, allow_unfenced: bool | None = None) -> None:
+        self.storage = validated(Storage, {"url": url, "allowUnfenced": bool(allow_unfenced)})
+        self.store: Store = open_store(self.storage)
+        self.journal = Journal(self.store)
+        self.control = Control(patience=0)
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, self._stop)
+
+    def newest(self) -> Entry:
+        entry = self.control.persist("store", self.journal.newest)
+        if entry is None:
+            raise NoCheckpointError(f"there is no run at {self.store.url}; check the URL")
+        return entry
+
+    @contextmanager
+    def locked(self, what: str) -> Iterator[Writer]:
+        """The run is left as it was found, finished or not, unless its newest has changed."""
+        journal = probe(self.control, self.store, self.storage)
+        holder = local_holder(what, LEASE)
+        holding = Holding(self.control, journal, holder, wait_for_live_holder=False)
+        before = holding.previous
+        try:
+            yield holding.writer
+        except BaseException:
+            holding.abandon()
+            raise
+        unchanged = before is not None and before.newest == holding.writer.entry.newest
+        holding.release(finished=unchanged and before is not None and before.state == "finished")
+
+    @contextmanager
+    def transfer(self, verb: str, total: Callable[[], int]) -> Iterator[Transfer]:
+        """With a bar on a terminal. `total` is asked again as the work goes on."""
+        with _bar(verb, total) as advance:
+            transfer = Transfer(self.store, progress=advance)
+            self.control.on_abort(transfer.cancel)
+            yield transfer
+
+    def _stop(self, number: int, _frame: FrameType | None) -> None:
+        signal.signal(number, signal.SIG_DFL)
+        self.control.abort(StoppedError(f"stopped by {signal.Signals(number).name}"))
+
+
+@contextmanager
+def _bar(verb: str, total: Callable[[], int]) -> Iterator[Callable[[int], None] | None]:
+    if not sys.stderr.isatty():
+        yield None
+        return
+    from rich import progress
+    from rich.console import Console
+
+    with progress.Progress(
+        verb,
+        progress.BarColumn(),
+        progress.DownloadColumn(binary_units=True),
+        progress.TransferSpeedColumn(),
+        progress.TimeRemainingColumn(),
+        console=Console(stderr=True),
+        transient=True,
+    ) as bar:
+        task = bar.add_task(verb, total=None)
+        yield lambda size: bar.update(task, advance=size, total=total() or None)

@@ -1,0 +1,62 @@
+"""`piton status`."""
+
+from contextlib import suppress
+from datetime import UTC, datetime
+
+import click
+
+from piton.errors import NotFoundError
+from piton.run import Entry
+from piton.run.journal import entry_key
+from piton.run.writer import LOCK_KEY
+from piton.store import Store
+from piton_sidecar.cli import options, report
+from piton_sidecar.cli.session import Session
+
+
+@click.command()
+@click.argument("url")
+@options.as_json
+def command(url: str, as_json: bool) -> None:
+    """Say who holds a run's lock, and how old its last commit is.
+
+    \b
+    Example:
+      piton status s3://training/gpt
+    """
+    session = Session(url)
+    store, entry = session.store, session.newest()
+    heard = session.control.persist("store", lambda: _last_heard(store, entry))
+    newest, held = entry.newest, entry.state == "held"
+    size = sum(each.bytes for each in entry.checkpoints)
+    if as_json:
+        report.echo_json(
+            {
+                "url": store.url,
+                "state": entry.state,
+                "holder": entry.holder.name if held else None,
+                "lastHeard": heard.isoformat(),
+                "leaseSeconds": entry.holder.lease,
+                "nodes": entry.group.nodes if entry.group else 1,
+                "checkpoints": len(entry.checkpoints),
+                "bytes": size,
+                "newest": newest and report.describe(newest, store.url),
+            }
+        )
+        return
+    ago = f"{report.age(heard)} ago"
+    lock = f"free; {entry.state} {ago} by {entry.holder.name}"
+    if held:
+        silent = (datetime.now(UTC) - heard).total_seconds() > entry.holder.lease
+        lock = f"held by {entry.holder.name}, last heard {ago}{'; it seems dead' * silent}"
+    last = f"{newest.name}, {report.age(newest.time)} ago" if newest else "none"
+    click.echo(f"Run:          {store.url}\nLock:         {lock}\nLast commit:  {last}")
+    click.echo(f"Checkpoints:  {len(entry.checkpoints)}, {report.size(size)}")
+
+
+def _last_heard(store: Store, entry: Entry) -> datetime:
+    """By the store's clock. It informs a person; no takeover depends on it."""
+    times = [store.stat(entry_key(entry.sequence)).modified]
+    with suppress(NotFoundError):
+        times.append(store.stat(LOCK_KEY).modified)
+    return datetime.fromtimestamp(max(times), UTC)

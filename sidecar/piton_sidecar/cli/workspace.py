@@ -1,0 +1,70 @@
+"""Piton's own directory beside a user's, where there is no pod to provide one."""
+
+import fcntl
+import logging
+import os
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from piton.errors import ConfigError
+from piton.run import Holder
+from piton.run.lock import DEFAULT_LEASE, new_token
+from piton_sidecar.engine.site import read_json, write_json
+
+log = logging.getLogger("piton")
+
+
+def work_dir_for(directory: Path) -> Path:
+    """On the same mount, and outside the directory unless there is no other place."""
+    if directory.exists() and not directory.is_dir():
+        raise ConfigError(f"{directory} is a file; give a directory")
+    directory.mkdir(parents=True, exist_ok=True)
+    real = directory.resolve()
+    beside = real.parent / f".{real.name[:200]}.piton"
+    inside = real / ".piton"
+    if inside.exists() or _is_mount(real) or not os.access(real.parent, os.W_OK):
+        return inside
+    return beside
+
+
+def _is_mount(path: Path) -> bool:
+    """Unlike os.path.ismount, it knows a bind mount of the same file system."""
+    return _mount_id(path) != _mount_id(path.parent)
+
+
+def _mount_id(path: Path) -> str:
+    descriptor = os.open(path, os.O_PATH)
+    try:
+        return Path(f"/proc/self/fdinfo/{descriptor}").read_text().split("mnt_id:")[1].split()[0]
+    finally:
+        os.close(descriptor)
+
+
+def local_holder(what: str, lease: float = DEFAULT_LEASE) -> Holder:
+    name = f"piton {what} on {socket.gethostname()}, pid {os.getpid()}"
+    return Holder(name=name, token=new_token(), lease=lease)
+
+
+@contextmanager
+def occupy(work_dir: Path, holder: Holder) -> Iterator[str | None]:
+    """One process at a time. Yields the token of the last one, which has therefore ended."""
+    work_dir.mkdir(parents=True, exist_ok=True)
+    record = work_dir / "occupant.json"
+    with (work_dir / "lock").open("a") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            other = (read_json(record) or {}).get("name", "another piton")
+            log.warning("%s is in use by %s; waiting for it to end", work_dir, other)
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        except OSError:  # Some network file systems have no locks. The lease still holds.
+            yield None
+            return
+        # A copy of the directory, or a clone of the machine, proves nothing about the original.
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        place = [boot, os.fstat(lock.fileno()).st_dev, os.fstat(lock.fileno()).st_ino]
+        last = read_json(record) or {}
+        write_json(record, {"name": holder.name, "token": holder.token, "place": place})
+        yield last.get("token") if last.get("place") == place else None

@@ -1,0 +1,85 @@
+"""The sidecar's status, written by all its threads."""
+
+import logging
+import threading
+from typing import Any
+
+from piton.errors import PitonError
+from piton.run import Checkpoint
+from piton_sidecar.contract import MAX_MESSAGE, MAX_NOTICES, CheckpointInfo, Notice, Status
+from piton_sidecar.logs import inert
+
+log = logging.getLogger("piton")
+
+
+def notice(reason: str, message: str) -> Notice:
+    return Notice(reason=reason, message=inert(message)[:MAX_MESSAGE])
+
+
+def summary(checkpoint: Checkpoint | None) -> CheckpointInfo | None:
+    if checkpoint is None:
+        return None
+    return CheckpointInfo(
+        id=checkpoint.id,
+        name=checkpoint.name[-300:],
+        step=checkpoint.step,
+        bytes=checkpoint.bytes,
+        time=checkpoint.time,
+    )
+
+
+class Board:
+    """A notice is logged when it appears or changes, so a retry loop does not flood the log."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._fields: dict[str, Any] = {}
+        self._pending: dict[str, int] = {}
+        self._problems: dict[str, Notice] = {}
+        self._warnings: dict[str, Notice] = {}
+
+    def update(self, **fields: object) -> None:
+        with self._lock:
+            self._fields.update(fields)
+
+    def count(self, field: str, more: int = 1) -> None:
+        with self._lock:
+            self._fields[field] = self._fields.get(field, 0) + more
+
+    def pending(self, topic: str, size: int) -> None:
+        with self._lock:
+            self._pending[topic] = size
+
+    def problem(self, topic: str, reason: str, message: str) -> None:
+        """Something waits or fails, until `resolve` is called with the same topic."""
+        self._post(self._problems, topic, notice(reason, message))
+
+    def failing(self, topic: str, error: PitonError) -> None:
+        self.problem(topic, error.reason, f"{topic}: {error}")
+
+    def resolve(self, topic: str) -> None:
+        with self._lock:
+            self._problems.pop(topic, None)
+
+    def warn(self, reason: str, message: str | None) -> None:
+        """One warning for each reason. None withdraws it."""
+        if message is not None:
+            self._post(self._warnings, reason, notice(reason, message))
+            return
+        with self._lock:
+            self._warnings.pop(reason, None)
+
+    def status(self) -> Status:
+        with self._lock:
+            return Status(
+                **self._fields,
+                pending_bytes=sum(self._pending.values()),
+                problems=list(self._problems.values())[:MAX_NOTICES],
+                warnings=list(self._warnings.values())[:MAX_NOTICES],
+            )
+
+    def _post(self, notices: dict[str, Notice], topic: str, new: Notice) -> None:
+        with self._lock:
+            old, notices[topic] = notices.get(topic), new
+        if new != old:
+            log.warning("%s", new.message)

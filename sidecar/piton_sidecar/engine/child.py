@@ -1,0 +1,126 @@
+"""Running a command under a role, with no cluster."""
+
+import ctypes
+import os
+import signal
+import subprocess
+import threading
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from types import FrameType
+
+from piton.errors import ConfigError
+from piton_sidecar.engine.control import Control, StoppedError
+from piton_sidecar.engine.site import Role, Site
+
+STOP_SECONDS = 10.0
+"""Between SIGTERM and SIGKILL, when Piton itself ends the command."""
+
+_ENDING = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
+_PASSING = (signal.SIGUSR1, signal.SIGUSR2)
+_PR_SET_PDEATHSIG = 1
+_PRCTL = ctypes.CDLL(None).prctl
+
+
+def environment(site: Site) -> dict[str, str]:
+    job, variables = site.job, {"PITON_STATE_DIR": str(site.state_dir)}
+    if job.checkpoints:
+        variables["PITON_CHECKPOINT_DIR"] = job.checkpoints.path
+    if job.samples:
+        variables["PITON_SAMPLES_DIR"] = job.samples.path
+    return variables
+
+
+class Supervisor:
+    """For the main thread, which takes the signals."""
+
+    def __init__(self, role: Role, control: Control) -> None:
+        self._role = role
+        self._control = control
+        self._child: subprocess.Popen[bytes] | None = None
+        self._ended_by_us = False
+        self._signals_in_flush = 0
+
+    def run(self, command: Sequence[str], variables: Mapping[str, str]) -> int:
+        """The command's status, as a shell gives it. Raises if its work is not stored."""
+        for number in (*_ENDING, *_PASSING):
+            signal.signal(number, self._on_signal)
+        try:
+            self._role.start()
+            self._control.check()
+            self._control.started = True
+            if not command:
+                self._control.stop_trainer = lambda: self._control.trainer_ended(succeeded=True)
+                self._role.run()
+                return 0
+            return self._run_beside(self._spawn(command, variables))
+        finally:
+            self._role.close()
+
+    def _spawn(
+        self, command: Sequence[str], variables: Mapping[str, str]
+    ) -> subprocess.Popen[bytes]:
+        try:
+            # It stays in our process group, so it keeps the terminal, and dies with the group.
+            self._child = subprocess.Popen(
+                command, env={**os.environ, **variables}, preexec_fn=_end_with_parent
+            )
+        except OSError as error:
+            raise ConfigError(f"cannot run {command[0]!r}: {error.strerror}") from error
+        return self._child
+
+    def _run_beside(self, child: subprocess.Popen[bytes]) -> int:
+        worker = threading.Thread(target=self._work, daemon=True)
+        self._control.stop_trainer = lambda: self._end(child)
+        self._control.on_abort(self._control.stop_trainer)
+        worker.start()
+        status = child.wait()
+        self._control.trainer_ended(succeeded=status == 0 or self._ended_by_us)
+        worker.join()
+        self._control.check()
+        if self._ended_by_us:
+            return 0
+        return status if status >= 0 else 128 - status
+
+    def _work(self) -> None:
+        try:
+            self._role.run()
+        except BaseException as error:
+            self._control.abort(error)
+
+    def _end(self, child: subprocess.Popen[bytes]) -> None:
+        if child.returncode is None and not self._ended_by_us:
+            self._ended_by_us = True
+            child.terminate()
+            timer = threading.Timer(STOP_SECONDS, child.kill)
+            timer.daemon = True
+            timer.start()
+
+    def _on_signal(self, number: int, _frame: FrameType | None) -> None:
+        control, child = self._control, self._child
+        if child and child.returncode is None:
+            if number in _ENDING:
+                control.hurry()
+            if not _came_from_the_terminal(number):
+                child.send_signal(number)
+        elif number in _ENDING:
+            # A scheduler's SIGTERM may arrive just after the trainer's end: the flush goes on.
+            self._signals_in_flush += control.started
+            if self._signals_in_flush == 1:
+                control.hurry()
+                control.trainer_ended(succeeded=False)
+                return
+            control.abort(StoppedError(f"stopped by {signal.Signals(number).name}"))
+
+
+def _end_with_parent() -> None:
+    """A trainer that outlived Piton would save checkpoints that nobody stores."""
+    _PRCTL(_PR_SET_PDEATHSIG, signal.SIGTERM)
+
+
+def _came_from_the_terminal(number: int) -> bool:
+    """Then the whole group got it, and a second one would cut the trainer's last save short."""
+    if number in (signal.SIGINT, signal.SIGQUIT):
+        with suppress(OSError), open("/dev/tty", "rb", buffering=0) as terminal:
+            return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+    return False

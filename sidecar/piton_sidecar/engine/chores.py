@@ -1,0 +1,82 @@
+"""Work that goes on beside the checkpoints, each kind on a thread of its own."""
+
+import threading
+from abc import ABC, abstractmethod
+
+from piton.errors import LockLostError, PitonError
+from piton_sidecar.engine.control import MAX_RETRY_PAUSE, Control
+
+_IDLE_SECONDS = 60.0
+
+
+class Chore(ABC):
+    """An expected failure is shown and retried. Any other ends the role: none goes unseen."""
+
+    topic: str
+
+    def __init__(self, control: Control) -> None:
+        self.control = control
+        self._news = threading.Event()
+        self._stopping = False
+        self._wanted = self._served = 0
+        self._thread = threading.Thread(target=self._loop, daemon=True)
+
+    @abstractmethod
+    def step(self, *, thorough: bool, final: bool) -> float | None:
+        """One pass. Returns the seconds until work that is left needs another."""
+
+    def wait(self, timeout: float) -> None:
+        self._news.wait(timeout)
+        self._news.clear()
+
+    def wake(self) -> None:
+        self._news.set()
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def ask_to_catch_up(self) -> None:
+        self._wanted += 1
+        self.wake()
+
+    @property
+    def caught_up(self) -> bool:
+        return self._served == self._wanted
+
+    def stop(self) -> None:
+        self._stopping = True
+        self.wake()
+
+    def join(self, timeout: float | None = None) -> None:
+        self.stop()
+        if self._thread.ident is not None:
+            self._thread.join(timeout)
+
+    def finish(self) -> None:
+        """Everything is stored when this returns."""
+        self.join()
+        self.control.persist(self.topic, lambda: self.step(thorough=True, final=True))
+
+    def _loop(self) -> None:
+        board, pause = self.control.board, 0.25
+        while not (self._stopping or self.control.error):
+            wanted = self._wanted
+            try:
+                with self.control.scope.active():
+                    delay = self.step(thorough=wanted != self._served, final=False)
+            except Exception as error:
+                if self._stopping and isinstance(error, PitonError):
+                    return  # `finish` makes a pass of its own.
+                if isinstance(error, LockLostError) or not isinstance(error, PitonError):
+                    self.control.abort(error)
+                elif not self.control.error:
+                    board.failing(self.topic, error)
+                    Chore.wait(self, pause)
+                    pause = min(2 * pause, MAX_RETRY_PAUSE)
+                continue
+            board.resolve(self.topic)
+            pause = 0.25
+            if delay is None:
+                self._served = wanted
+            if not self._stopping:
+                self.wait(_IDLE_SECONDS if delay is None else delay)

@@ -1,0 +1,105 @@
+"""What the outside tells a role: the trainer ended, hurry, or stop."""
+
+import threading
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+from piton.errors import PitonError, StoreError, UnavailableError, UnfencedStoreError
+from piton.store import CancelledError, Counters, Scope
+from piton_sidecar.engine.board import Board
+from piton_sidecar.layouts.model import TrainerState
+
+T = TypeVar("T")
+
+MAX_RETRY_PAUSE = 5.0
+
+
+class StoppedError(PitonError):
+    """A signal ended the work."""
+
+    reason = "Stopped"
+
+
+class Control:
+    def __init__(self, *, patience: float | None = None) -> None:
+        """`patience`: for how many seconds in a row a start or a flush may fail. None: always."""
+        self.board = Board()
+        self.patience = patience
+        self.trainer: TrainerState = "running"
+        self.started = False
+        self.hurried = False
+        self.error: BaseException | None = None
+        self.stop_trainer: Callable[[], None] = lambda: None
+        """Asks the command to end, and counts that as success. In a pod, the operator does it."""
+        self.scope = Scope()
+        self.counters = Counters()
+        self._aborted = threading.Event()
+        self._on_news: list[Callable[[], None]] = []
+        self._on_abort: list[Callable[[], None]] = []
+
+    @property
+    def trainer_running(self) -> bool:
+        return self.trainer == "running"
+
+    def on_news(self, wake: Callable[[], None]) -> None:
+        self._on_news.append(wake)
+
+    def on_abort(self, cancel: Callable[[], None]) -> None:
+        self._on_abort.append(cancel)
+
+    def hurry(self) -> None:
+        """The pod or the machine is going away. An exit of 0 no longer means finished."""
+        self.hurried = True
+
+    def trainer_ended(self, *, succeeded: bool) -> None:
+        if self.trainer_running:
+            self.trainer = "succeeded" if succeeded and not self.hurried else "gone"
+        for wake in self._on_news:
+            wake()
+
+    def abort(self, error: BaseException) -> None:
+        """End all work. The first error is the one that is reported."""
+        self.error = self.error or error
+        self._aborted.set()
+        self.scope.cancel()
+        for call in (*self._on_abort, *self._on_news):
+            call()
+
+    def check(self) -> None:
+        if self.error:
+            raise self.error
+
+    def sleep(self, seconds: float) -> None:
+        self._aborted.wait(seconds)
+        self.check()
+
+    def persist(self, topic: str, action: Callable[[], T]) -> T:
+        """Repeat `action` through the store's failures, and show each one in the status."""
+        pause, since = 0.25, None
+        while True:
+            self.check()
+            try:
+                with self.scope.active():
+                    result = action()
+            except (StoreError, CancelledError) as error:
+                self.check()
+                if since is None or (self.started and self.trainer_running):
+                    since = time.monotonic()
+                if self._gives_up(error, time.monotonic() - since):
+                    raise
+                self.board.failing(topic, error)
+                self.sleep(pause)
+                pause = min(2 * pause, MAX_RETRY_PAUSE)
+            else:
+                self.board.resolve(topic)
+                return result
+
+    def _gives_up(self, error: PitonError, failing_for: float) -> bool:
+        if isinstance(error, UnfencedStoreError):
+            return True
+        if self.patience is None or (self.started and self.trainer_running):
+            return False
+        # Somebody at a terminal wants to hear of a wrong password now.
+        hopeless = not self.started and not isinstance(error, UnavailableError)
+        return hopeless or failing_for >= self.patience

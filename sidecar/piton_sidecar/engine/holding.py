@@ -1,0 +1,98 @@
+"""Taking a run's lock, and keeping it."""
+
+from contextlib import suppress
+
+from piton.config import Storage
+from piton.errors import PitonError, UnfencedStoreError
+from piton.run import Contender, Holder, Journal, Writer
+from piton.store import Store, check_put_if_absent
+from piton_sidecar.engine.chores import Chore
+from piton_sidecar.engine.control import Control
+
+BEATS_PER_LEASE = 6
+
+
+class LockHeldError(PitonError):
+    """A live writer has the run."""
+
+    reason = "LockHeld"
+
+
+def probe(control: Control, store: Store, storage: Storage) -> Journal:
+    try:
+        control.persist("store", lambda: check_put_if_absent(store, ".probe"))
+    except UnfencedStoreError as error:
+        if not storage.allow_unfenced:
+            raise
+        control.board.warn(error.reason, f"{store.url} has no put-if-absent: run one writer only")
+        return Journal(store, fenced=False)
+    return Journal(store)
+
+
+class Heartbeat(Chore):
+    topic = "lock"
+
+    def __init__(self, control: Control, writer: Writer) -> None:
+        super().__init__(control)
+        self._writer = writer
+
+    def step(self, *, thorough: bool, final: bool) -> float:
+        self._writer.beat()
+        return self._writer.entry.holder.lease / BEATS_PER_LEASE
+
+
+class Holding:
+    """The lock, from its taking to its release."""
+
+    def __init__(
+        self,
+        control: Control,
+        journal: Journal,
+        holder: Holder,
+        *,
+        generation: str | None = None,
+        nodes: int = 1,
+        dead_token: str | None = None,
+        wait_for_live_holder: bool = True,
+    ) -> None:
+        self._control = control
+        contender = Contender(
+            journal, holder, generation=generation, nodes=nodes, dead_token=dead_token
+        )
+        while not (writer := control.persist("store", contender.attempt)):
+            if (seen := contender.seen) and seen.state == "held":
+                held = f"{journal.store.url} is locked by {seen.holder.name}"
+                if contender.liveness.beats_seen and not wait_for_live_holder:
+                    raise LockHeldError(f"{held}, which is running; stop it first")
+                control.board.update(phase="WaitingForLock")
+                control.board.problem(
+                    "lock",
+                    LockHeldError.reason,
+                    f"{held}; waiting until it ends or is silent for {seen.holder.lease:g} s",
+                )
+                control.sleep(min(1.0, seen.holder.lease / BEATS_PER_LEASE))
+        control.board.resolve("lock")
+        self.writer = writer
+        self.previous = contender.seen
+        self._heartbeat = Heartbeat(control, writer)
+        self._heartbeat.start()
+
+    def release(self, *, finished: bool = False) -> None:
+        # Stopped first, lest it take a prompt successor for a takeover.
+        self._heartbeat.stop()
+        self._control.persist("lock", lambda: self._release(finished))
+
+    def abandon(self, *, lost: bool = False) -> None:
+        """One try at a release, which spares the next writer a lease of waiting."""
+        self._heartbeat.stop()
+        if not lost:
+            with suppress(PitonError):
+                self._release(False)
+
+    def stop_beating(self) -> None:
+        self._heartbeat.join()
+
+    def _release(self, finished: bool) -> None:
+        self.writer.settle()
+        if self.writer.entry.state == "held":
+            self.writer.release(finished=finished)

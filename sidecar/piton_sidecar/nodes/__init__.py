@@ -1,0 +1,1 @@
+"""Several nodes that start from one checkpoint and commit as one, through the bucket alone."""

@@ -1,0 +1,183 @@
+"""Node 0's side of the conversation."""
+
+import math
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Literal, TypeVar
+
+from piton.errors import DamagedError, PitonError, StoreError
+from piton.run import Writer
+from piton.run.entry import Record, Round, Start
+from piton_sidecar.checkpoints.uploader import NotYetError
+from piton_sidecar.engine.control import Control
+from piton_sidecar.nodes.mail import Mailbox, Note, Offer, Plan, Restored, Share
+
+R = TypeVar("R", bound=Record)
+
+NOTES_PAUSE = 2.0
+REPORT_AFTER = 3.0
+"""Seconds of waiting before the status names the nodes that are missing."""
+OFFER_PATIENCE = 10.0
+SHARE_PATIENCE = 120.0
+"""Once a trainer has failed, a silent node is probably gone. Until then there is no limit."""
+
+
+class NodeFailedError(PitonError):
+    """Another node of the group did not succeed."""
+
+    reason = "NodeFailed"
+
+
+class ReplacedError(PitonError):
+    """A node was replaced before the start, and the newcomer needs a new generation."""
+
+
+def name_nodes(ranks: set[int]) -> str:
+    shown = ", ".join(map(str, sorted(ranks)[:8]))
+    more = f" and {len(ranks) - 8} more" if len(ranks) > 8 else ""
+    return f"node{'s' * (len(ranks) > 1)} {shown}{more}"
+
+
+class Coordinator:
+    def __init__(self, control: Control, writer: Writer, nodes: int, rivals: set[str]) -> None:
+        """`rivals` outlives the generation, so that two true duplicates cannot take turns."""
+        self._control = control
+        self._writer = writer
+        self._mail = Mailbox(writer.journal, writer.entry.generation)
+        self._rivals = rivals
+        self._seen: set[str] = set()
+        self._notes_read_at = -math.inf
+        self.others = set(range(1, nodes))
+        self.done: dict[int, Note] = {}
+        self.failed: set[int] = set()
+        self.on_late: Callable[[str], None] = lambda round_id: None
+
+    def await_claims(self) -> None:
+        self._control.board.update(phase="WaitingForNodes")
+        self._await("claims", "to start")
+        self._control.board.update(phase="Restoring")
+
+    def name_start(self, kind: Literal["fresh", "resume", "init"], checkpoint: str | None) -> None:
+        self._writer.settle()
+        group = self._writer.entry.group
+        number = group.start.number + 1 if group and group.start else 0
+        self._announce(start=Start(number=number, kind=kind, checkpoint=checkpoint))
+
+    def await_restores(self) -> None:
+        """Raises DamagedError if any node met damage."""
+        group = self._writer.entry.group
+        number = group.start.number if group and group.start else 0
+        for rank, report in self._gather(f"restored/{number}", Restored, "to restore").items():
+            if report.damage:
+                raise DamagedError(f"node {rank}: {report.damage}")
+
+    def ask(self, request: Round) -> dict[int, Offer]:
+        self._announce(round=request)
+        what = f"to offer its share of {request.name or 'the last files'}"
+        return self._gather(f"rounds/{request.id}/offers", Offer, what, OFFER_PATIENCE)
+
+    def order(self, request: Round, plan: Plan) -> None:
+        self._mail.post(f"rounds/{request.id}/plan", plan)
+        self._announce(round=request.model_copy(update={"stage": "send"}))
+
+    def receive(self, request: Round, ranks: set[int]) -> dict[int, Share]:
+        what = f"to store its share of {request.name or 'the last files'}"
+        return self._gather(f"rounds/{request.id}/shares", Share, what, SHARE_PATIENCE, ranks)
+
+    def end_round(self, request: Round, *, failed: bool) -> None:
+        """A commit ends the round in its own entry. Failing here only leaves litter."""
+        with suppress(StoreError):
+            if failed:
+                self._announce(round=None)
+            self._mail.delete(self._mail.keys(f"rounds/{request.id}"))
+
+    def await_done(self, meanwhile: Callable[[], object]) -> None:
+        since = time.monotonic()
+        while missing := self.others - self.done.keys():
+            if self.failed or self._control.hurried:
+                break
+            if time.monotonic() - since > REPORT_AFTER:
+                self._report(missing, "to finish")
+            meanwhile()
+            self._control.persist("nodes", lambda: self.read_notes(pause=0.25))
+        self._control.board.resolve("waiting")
+
+    @property
+    def all_succeeded(self) -> bool:
+        return self.done.keys() >= self.others and not self.failed
+
+    def read_notes(self, *, pause: float = NOTES_PAUSE) -> None:
+        if time.monotonic() - self._notes_read_at < pause:
+            return
+        keys = [key for key in self._mail.keys("notes") if key not in self._seen]
+        notes = self._mail.read_all(keys, Note) if keys else []
+        self._notes_read_at = time.monotonic()
+        self._seen.update(keys)
+        for note in notes:
+            self._take(note)
+        self._mail.delete(note.key for note in notes if note.kind == "late")
+
+    def _take(self, note: Note) -> None:
+        board = self._control.board
+        if note.kind == "done":
+            self.done[note.rank] = note
+        elif note.kind == "failed":
+            self.failed.add(note.rank)
+            board.warn(NodeFailedError.reason, f"the trainer failed on {name_nodes(self.failed)}")
+        elif note.kind == "late" and note.after:
+            self.on_late(note.after)
+        elif note.token and note.token not in self._rivals:
+            self._rivals.add(note.token)
+            if not self._writer.entry.ready:
+                raise ReplacedError(f"node {note.rank} was replaced")
+            board.warn("DuplicateRank", f"a second process wants to be node {note.rank}")
+
+    def _announce(self, **changes: object) -> None:
+        self._writer.settle()
+        if group := self._writer.entry.group:
+            self._writer.announce(group.model_copy(update=changes))
+
+    def _gather(
+        self,
+        folder: str,
+        model: type[R],
+        what: str,
+        patience: float = math.inf,
+        ranks: set[int] | None = None,
+    ) -> dict[int, R]:
+        wanted = sorted(self.others if ranks is None else ranks)
+        self._await(folder, what, patience, set(wanted))
+        keys = [f"{folder}/{rank}" for rank in wanted]
+        messages = self._control.persist("nodes", lambda: self._mail.read_all(keys, model))
+        return dict(zip(wanted, messages, strict=True))
+
+    def _await(
+        self, folder: str, what: str, patience: float = math.inf, ranks: set[int] | None = None
+    ) -> None:
+        control, since = self._control, time.monotonic()
+        missing, hopeful_at = set(self.others if ranks is None else ranks), since
+        try:
+            while missing:
+                keys = set(control.persist("nodes", lambda: self._mail.keys(folder)))
+                missing = {rank for rank in missing if f"{folder}/{rank}" not in keys}
+                now = time.monotonic()
+                if not (self.failed or control.trainer == "gone" or self._abandoned):
+                    hopeful_at = now
+                if missing and now - hopeful_at > patience:
+                    raise NotYetError(f"gave up waiting for {name_nodes(missing)} {what}")
+                if missing and now - since > REPORT_AFTER:
+                    self._report(missing, what)
+                    control.persist("nodes", self.read_notes)
+                if missing:
+                    control.sleep(min(2.0, 0.1 + (now - since) / 10))
+        finally:
+            control.board.resolve("waiting")
+
+    @property
+    def _abandoned(self) -> bool:
+        return self._control.hurried and not self._control.trainer_running
+
+    def _report(self, missing: set[int], what: str) -> None:
+        message = f"waiting for {name_nodes(missing)} {what}"
+        self._control.board.problem("waiting", "WaitingForNodes", message)

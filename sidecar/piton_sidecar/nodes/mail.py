@@ -1,0 +1,105 @@
+"""What the other nodes tell node 0. It answers through the journal, which fences it."""
+
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Literal, Self, TypeVar
+
+from pydantic import Field
+
+from piton.run import Journal
+from piton.run.entry import MAX_RECORD_BYTES, Count, Id, Record, Text, Token, decode
+from piton.run.manifest import Item
+from piton.run.names import escape, unescape
+from piton_sidecar.disk.tree import Entry
+
+R = TypeVar("R", bound=Record)
+
+
+class Claim(Record):
+    name: Text
+    token: Token
+
+
+class Restored(Record):
+    damage: Text | None = None
+
+
+class Offered(Record):
+    path: Text
+    kind: Literal["file", "dir", "link"]
+    size: Count
+    mtime_ns: int
+
+    @classmethod
+    def of(cls, path: str, entry: Entry) -> Self:
+        return cls(path=escape(path), kind=entry.kind, size=entry.size, mtime_ns=entry.mtime_ns)
+
+    def entry(self, rank: int) -> tuple[str, Entry]:
+        return unescape(self.path), Entry(self.kind, self.size, self.mtime_ns, node=rank)
+
+
+class Offer(Record):
+    """What a node has under the name that node 0 asked for. It may be nothing."""
+
+    files: tuple[Offered, ...] = ()
+    quiet_seconds: float = 0
+    problem: Text | None = None
+    reused: bool = False
+    """The node has saved this name before."""
+
+
+class Plan(Record):
+    skip: dict[int, tuple[Text, ...]] = Field({})
+    """By rank, the offered paths that a lower rank has too."""
+
+
+class Share(Record):
+    files: tuple[Item, ...] = ()
+    problem: Text | None = None
+
+
+class Note(Record):
+    """News that node 0 did not ask for."""
+
+    kind: Literal["done", "failed", "late", "rival"]
+    rank: int = Field(ge=1, lt=4096)
+    after: Id | None = None
+    """late: the round whose answer is out of date."""
+    has_files: bool = False
+    """done: it has files outside the checkpoints."""
+    token: Token | None = None
+    """rival: a process that found the rank claimed."""
+
+    @property
+    def key(self) -> str:
+        return f"notes/{self.rank}-{self.kind}-{self.after or self.token or ''}"
+
+
+class Mailbox:
+    """The folder of one generation, so that no pod of another is ever heard."""
+
+    def __init__(self, journal: Journal, generation: str) -> None:
+        self._journal = journal
+        self._store = journal.store
+        self._root = f"nodes/{generation}/"
+
+    def post(self, key: str, message: Record) -> None:
+        self._store.put(self._root + key, message.encode())
+
+    def post_once(self, key: str, message: Record) -> None:
+        self._journal.put_once(self._root + key, message.encode())
+
+    def read(self, key: str, model: type[R]) -> R:
+        data = self._store.get(self._root + key, limit=MAX_RECORD_BYTES)
+        return decode(model, data, f"{self._store.url}/{self._root}{key}")
+
+    def read_all(self, keys: Iterable[str], model: type[R]) -> list[R]:
+        with ThreadPoolExecutor(8) as pool:
+            return list(pool.map(lambda key: self.read(key, model), keys))
+
+    def keys(self, folder: str) -> list[str]:
+        listed = self._store.list(f"{self._root}{folder}/")
+        return [info.key.removeprefix(self._root) for info in listed]
+
+    def delete(self, keys: Iterable[str]) -> None:
+        self._store.delete([self._root + key for key in keys])

@@ -1,0 +1,140 @@
+"""The sidecar container's program."""
+
+import os
+import signal
+import socket
+import sys
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from piton.config import Job
+from piton.errors import (
+    ConfigError,
+    DamagedError,
+    DiskError,
+    NewerFormatError,
+    PitonError,
+    UnfencedStoreError,
+)
+from piton.run import Holder
+from piton.run.lock import DEFAULT_LEASE, new_token
+from piton_sidecar import contract, logs
+from piton_sidecar.contract import Outcome, PodSettings
+from piton_sidecar.engine.board import notice
+from piton_sidecar.engine.control import Control, StoppedError
+from piton_sidecar.engine.site import Site, read_json, write_json
+from piton_sidecar.finish import OUTCOME_FILE, leave_message
+from piton_sidecar.roles import make_role
+from piton_sidecar.server import serve
+
+_LASTING = (ConfigError, DamagedError, NewerFormatError, UnfencedStoreError)
+"""A new pod would meet these again."""
+
+
+def main() -> int:
+    settings = PodSettings.model_validate_json(os.environ[contract.POD_VARIABLE])
+    logs.configure(settings.log_format)
+    control, terminated = Control(), threading.Event()
+
+    def on_sigterm(*_: object) -> None:
+        # It comes only when the trainer has ended, or was never started.
+        control.hurry()
+        control.trainer_ended(succeeded=False)
+        if not control.started:
+            control.abort(StoppedError("the pod was deleted before the trainer started"))
+        terminated.set()
+
+    signal.signal(signal.SIGTERM, on_sigterm)
+    serve(settings.port, control)
+    outcome_file = Path(settings.control_dir, OUTCOME_FILE)
+    if earlier := read_json(outcome_file):
+        control.started = True
+        outcome = Outcome.model_validate(earlier)
+    else:
+        threading.Thread(target=_follow_trainer, args=(settings, control), daemon=True).start()
+        outcome = _play(_site(settings), control)
+    leave_message(outcome.model_dump_json())
+    if control.started:
+        write_json(outcome_file, outcome.model_dump(mode="json"))
+    control.board.update(phase="Failed" if outcome.fatal else "Stored")
+    if outcome.fatal:
+        control.board.problem("fatal", outcome.fatal.reason, outcome.fatal.message)
+        if not earlier:
+            return 1  # Only an exit puts the termination message into the pod's status.
+    terminated.wait()
+    return 0
+
+
+def _play(site: Site, control: Control) -> Outcome:
+    """An unexpected exception passes, so that the kubelet restarts the sidecar."""
+    error: BaseException | None = None
+    try:
+        role = make_role(site, control)
+        control.counters = role.store.counters
+        try:
+            role.start()
+            control.started = True
+            role.run()
+        finally:
+            role.close()
+    except PitonError as raised:
+        error = control.error or raised
+    except OSError as raised:
+        error = control.error or DiskError(f"{raised}; check the volume's size and owner")
+    if error and not isinstance(error, PitonError):
+        raise error
+    last = control.board.status().last_checkpoint
+    if not isinstance(error, PitonError) or isinstance(error, StoppedError):
+        return Outcome(stored=not error and control.trainer == "succeeded", last_checkpoint=last)
+    unstorable = isinstance(error, DiskError) and control.trainer == "succeeded"
+    return Outcome(
+        stored=False,
+        fatal=notice(error.reason, str(error)),
+        retry=not (isinstance(error, _LASTING) or unstorable),
+        last_checkpoint=last,
+    )
+
+
+def _site(settings: PodSettings) -> Site:
+    control_dir = Path(settings.control_dir)
+    # One token for the pod: a restarted sidecar knows its own claim and its own lock by it.
+    token = read_json(control_dir / "token.json") or new_token()
+    write_json(control_dir / "token.json", token)
+    holder = Holder(
+        name=os.environ.get(contract.NAME_VARIABLE) or socket.gethostname(),
+        token=token,
+        lease=DEFAULT_LEASE,
+        job=settings.job_id,
+        attempt=settings.attempt,
+        attempt_number=settings.attempt_number,
+    )
+    return Site(
+        job=Job.model_validate_json(os.environ[contract.JOB_VARIABLE]),
+        holder=holder,
+        work_dir=Path(settings.work_dir),
+        state_dir=Path(settings.state_dir),
+        rank=int(os.environ.get(contract.RANK_VARIABLE) or 0),
+        paths=settings.paths,
+        session_file=control_dir / "session.json",
+        dead_token=token,
+        open_permissions=settings.open_permissions,
+    )
+
+
+def _follow_trainer(settings: PodSettings, control: Control) -> None:
+    disrupted = Path(settings.control_dir, contract.DISRUPTED_FILE)
+    while True:
+        code = ""
+        with suppress(FileNotFoundError):
+            code = Path(settings.exit_file).read_text().strip()
+        if disrupted.exists():
+            control.hurry()
+        if code:
+            control.trainer_ended(succeeded=code == "0")
+        time.sleep(0.2)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,219 @@
+"""Node 0, or the only node: it holds the lock and makes every commit."""
+
+import math
+import time
+from typing import TYPE_CHECKING
+
+from piton.config import Checkpoints
+from piton.errors import DiskError, LockLostError, StoreError
+from piton.run import Journal
+from piton_sidecar.checkpoints.committer import Committer
+from piton_sidecar.checkpoints.leftovers import store_leftovers
+from piton_sidecar.checkpoints.observer import Observer
+from piton_sidecar.engine.board import summary
+from piton_sidecar.engine.holding import Holding, probe
+from piton_sidecar.engine.site import Session
+from piton_sidecar.engine.state import Waiters
+from piton_sidecar.layouts.model import TrainerState
+from piton_sidecar.nodes.coordinator import (
+    NOTES_PAUSE,
+    Coordinator,
+    NodeFailedError,
+    ReplacedError,
+    name_nodes,
+)
+from piton_sidecar.nodes.rounds import GroupUploader
+from piton_sidecar.roles.node import TICK, Node
+from piton_sidecar.roles.starting import Starting, load_history
+
+if TYPE_CHECKING:
+    from piton_sidecar.roles.publishing import Publishing
+
+BACKFILL_SECONDS = 30.0
+"""With no `keep`, how long a finished job goes on storing checkpoints that it had passed over."""
+
+
+class Leader(Node):
+    _holding: Holding | None = None
+    _coordinator: Coordinator | None = None
+    _committer: Committer | None = None
+    _publishing: "Publishing | None" = None
+    _swept = False
+
+    def start(self) -> None:
+        session = self.site.session()
+        self.prepare(started=session.started)
+        journal = probe(self.control, self.store, self.site.job.storage)
+        self._writer = writer = self._begin(journal, session).writer
+        self.site.save_session(writer.entry.generation, started=True)
+        self.control.persist("store", writer.mark_ready)
+        self.board.update(last_checkpoint=summary(writer.entry.newest))
+        if settings := self.site.job.checkpoints:
+            self._watch_checkpoints(settings)
+        committer = self._committer
+        self.start_chores(writer.entry.generation, lambda: bool(committer and committer.busy))
+
+    def run(self) -> None:
+        waiters = Waiters(self.site.state_dir, self.chores)
+        while self.control.trainer_running:
+            self._tick(waiters)
+        self.board.update(phase="Flushing")
+        if self._coordinator and self.control.trainer == "succeeded":
+            self._coordinator.await_done(lambda: self._tick(waiters))
+        self._flush()
+
+    def close(self) -> None:
+        super().close()
+        if self._holding:
+            self._holding.abandon(lost=isinstance(self.control.error, LockLostError))
+
+    def _begin(self, journal: Journal, session: Session) -> Holding:
+        site, generation, dead_token = self.site, session.generation, self.site.dead_token
+        rivals: set[str] = set()
+        while True:
+            self._holding = holding = Holding(
+                self.control,
+                journal,
+                site.holder,
+                generation=generation,
+                nodes=site.job.nodes,
+                dead_token=dead_token,
+            )
+            writer = holding.writer
+            site.save_session(writer.entry.generation, started=session.started)
+            if site.job.nodes > 1:
+                self._coordinator = Coordinator(self.control, writer, site.job.nodes, rivals)
+            try:
+                if not session.started:
+                    Starting(self, writer, self._coordinator).run()
+            except ReplacedError:
+                holding.stop_beating()
+                generation, dead_token = None, site.holder.token
+            else:
+                return holding
+
+    def _watch_checkpoints(self, settings: Checkpoints) -> None:
+        writer, work_dir, coordinator = self._writer, self.site.work_dir, self._coordinator
+        observer = self.observe(settings, self.load_ledger())
+        observer.trainer = self._trainer_state
+        observer.history = self.control.persist(
+            "store", lambda: load_history(self.store, writer.entry)
+        )
+        group = None
+        if coordinator and not settings.shared:
+            group = GroupUploader(
+                coordinator, writer, self.transfer, observer, work_dir, self.board
+            )
+            observer.nodes = self.site.job.nodes
+            coordinator.on_late = self._reopen
+        self._committer = Committer(self.control, writer, self.transfer, observer, work_dir, group)
+        self._committer.on_commit = self._committed
+        if settings.publish:
+            from piton_sidecar.roles.publishing import Publishing
+
+            self._publishing = Publishing(self.control, writer, self.open(settings.publish.url))
+            self.chores.append(self._publishing)
+
+    def _trainer_state(self) -> TrainerState:
+        state, others = self.control.trainer, self._coordinator
+        if state != "succeeded" or others is None or others.all_succeeded:
+            return state
+        return "gone" if others.failed or self.control.hurried else "running"
+
+    def _tick(self, waiters: Waiters) -> None:
+        waiting = waiters.take()
+        if self.tolerate_disk(lambda: self.control.persist("store", lambda: self._work(waiting))):
+            return
+        if not (self._committer and self._committer.expects_more()):
+            waiters.answer()
+        self.rest(0.05 if waiting else TICK)
+
+    def _work(self, waiting: bool) -> bool:
+        committer, hurried = self._committer, self.control.hurried
+        if self._coordinator:
+            eager = committer and committer.uploader.expects_more()
+            self._coordinator.read_notes(pause=0.5 if eager else NOTES_PAUSE)
+        if committer and committer.advance(urgent=waiting, backfill=not hurried):
+            return True
+        self._sweep()
+        return False
+
+    def _sweep(self) -> None:
+        """Once, when there is nothing better to do."""
+        if not (self._swept or self.control.hurried):
+            self._swept = True
+            try:
+                self._writer.find_orphans()
+                self._writer.collect_garbage()
+            except StoreError as error:
+                self.board.warn("PruneFailed", f"cannot delete what earlier writers left: {error}")
+
+    def _reopen(self, round_id: str) -> None:
+        if self._committer and isinstance(self._committer.uploader, GroupUploader):
+            self._committer.uploader.reopen(round_id)
+            self._committer.look_again()
+
+    def _committed(self) -> None:
+        if self._publishing:
+            self._publishing.wake()
+        restored, newest = self.board.status().restored, self._writer.entry.newest
+        if not (self.mode == "resume" and restored and newest):
+            return
+        if newest.step is not None and restored.step is not None and newest.step < restored.step:
+            self.board.warn(
+                "StepWentBack",
+                f"{newest.name} has a lower step than {restored.name}, which was restored: "
+                "the trainer seems to have ignored it; make it resume from its directory",
+            )
+
+    def _flush(self) -> None:
+        succeeded = self._trainer_state() == "succeeded"
+        fault = None
+        if self._committer and self.observer:
+            try:
+                self._flush_checkpoints(self._committer, self.observer, succeeded=succeeded)
+            except DiskError as error:  # The samples and logs are still worth storing.
+                fault = error
+        self.finish_chores()
+        if fault:
+            raise fault
+        if succeeded:
+            self._sweep()
+        if self._publishing:
+            self._publishing.conclude(finished=succeeded)
+        if self._holding:
+            self._holding.release(finished=succeeded)
+        others = self._coordinator
+        if others and self.control.trainer == "succeeded" and not succeeded:
+            missing = others.failed or others.others - others.done.keys()
+            raise NodeFailedError(f"the trainer did not succeed on {name_nodes(missing)}")
+
+    def _flush_checkpoints(
+        self, committer: Committer, observer: Observer, *, succeeded: bool
+    ) -> None:
+        persist, others = self.control.persist, self._coordinator
+        if others:
+            persist("nodes", lambda: others.read_notes(pause=0))
+        committer.drain(backfill=False)
+        if succeeded:
+            deadline = time.monotonic() + (math.inf if observer.settings.keep else BACKFILL_SECONDS)
+            committer.drain(backfill=True, until=deadline)
+            persist("store", lambda: self._gather_loose(committer, observer))
+            origin = f"{self._writer.entry.generation}/node-0"
+            persist("store", lambda: store_leftovers(observer, self.transfer, origin, self.board))
+        elif committer.progress.unreadable:
+            raise DiskError(committer.progress.unreadable)
+        committer.uploader.drop_draft()
+        committer.collect_garbage()
+
+    def _gather_loose(self, committer: Committer, observer: Observer) -> None:
+        group, others = committer.uploader, self._coordinator
+        notes = others.done.values() if others else ()
+        if isinstance(group, GroupUploader) and any(note.has_files for note in notes):
+            view = observer.look()
+            owner_id, shares = group.gather_loose(view)
+            committer.commit_loose(
+                committer.loose.stage(view, {}, owner_id=owner_id, shares=shares)
+            )
+        if gathered := committer.loose.gather():
+            committer.commit_loose(gathered)

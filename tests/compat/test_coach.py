@@ -373,3 +373,13 @@ def test_the_waiting_helpers_work_on_a_shared_directory(tmp_path):
             wait(str(tmp_path), timeout=0.01)
     write(tmp_path, checkpoint(0) | {".ready": b""})
     assert wait_for_checkpoint(str(tmp_path)) is wait_for_trainer_ready(str(tmp_path)) is None
+
+
+def test_the_region_and_the_kms_key_reach_the_requests(coach, proxy):
+    proxy.answer(404, "NoSuchKey", method="GET")
+    proxy.answer(403, method="PUT")
+    with pytest.raises(ForbiddenError):
+        coach("a", region="eu-west-1", kms_key_id="arn:key").save_to_store()
+    headers = proxy.seen(method="PUT")[0].headers
+    assert headers["x-amz-server-side-encryption-aws-kms-key-id"] == "arn:key"
+    assert "/eu-west-1/s3/" in headers["authorization"]

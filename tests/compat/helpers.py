@@ -2,8 +2,6 @@ import subprocess
 import sys
 from types import SimpleNamespace
 
-import pytest
-
 from piton.compat.coach import DataStoreParameters, S3DataStore, S3DataStoreParameters
 from piton.run import FileRecord
 from piton.store import Transfer, Upload
@@ -60,6 +58,8 @@ def start(code, *arguments, **options):
 
 def oracle(name):
     """The Python of an environment that holds another project's released code."""
+    import pytest  # Not at the top, where every child process would pay for it.
+
     python = ROOT / ".work" / name / "bin/python"
     if not python.exists():
         pytest.skip(f".work/{name} is absent; `make setup` builds it")

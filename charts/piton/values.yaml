@@ -1,0 +1,60 @@
+# values.schema.json describes each value.
+
+image:
+  repository: piton-operator
+  tag: ""
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+namespaces: []
+logFormat: plain
+
+crd:
+  install: true
+
+rbac:
+  aggregate: true
+
+sidecar:
+  image: ""
+  imagePullSecrets: []
+  resources:
+    requests: {cpu: 100m, memory: 128Mi}
+    limits: {memory: 1Gi}
+
+webhook:
+  enabled: true
+  timeoutSeconds: 10
+  certificate:
+    source: generated
+    secretName: ""
+    caBundle: ""
+    issuerRef: {}
+
+monitoring:
+  labels: {}
+  podMonitor:
+    enabled: false
+    interval: 30s
+  rules:
+    enabled: false
+    pendingSeconds: 900
+    commitAgeSeconds: 21600
+  dashboard:
+    enabled: false
+    labels: {grafana_dashboard: "1"}
+
+resources:
+  requests: {cpu: 100m, memory: 128Mi}
+  limits: {memory: 512Mi}
+podSecurityContext:
+  runAsNonRoot: true
+  runAsUser: 65532
+  runAsGroup: 65532
+  seccompProfile: {type: RuntimeDefault}
+podAnnotations: {}
+podLabels: {}
+priorityClassName: ""
+nodeSelector: {}
+tolerations: []
+affinity: {}

@@ -1,0 +1,167 @@
+"""The Job and the Service of one attempt."""
+
+from typing import Any
+
+from piton_operator import names
+from piton_operator.builders.containers import SidecarDefaults
+from piton_operator.builders.inject import (
+    GRACE_SECONDS,
+    Launch,
+    add_variables,
+    find_trainer,
+    inject,
+    is_injected,
+)
+from piton_operator.builders.shape import check_template
+from piton_operator.names import Object
+from piton_operator.spec import RefusedError, Spec, frozen_hash, read_spec
+
+MASTER_PORT = 29500
+TERMINATED = 143
+"""How piton-finish exits when its pod is deleted."""
+UNCOPIED_LABELS = {names.ATTACH_LABEL, "applyset.kubernetes.io/part-of"}
+INDEX = {
+    "valueFrom": {"fieldRef": {"fieldPath": f"metadata.annotations['{names.INDEX_ANNOTATION}']"}}
+}
+
+
+def build_job(training_job: Object, number: int, defaults: SidecarDefaults) -> Object:
+    spec = read_spec(training_job)
+    name = names.job_name(training_job, number)
+    labels = _labels(training_job) | {names.ATTEMPT_LABEL: str(number)}
+    launch = Launch(spec.nodes, rank=INDEX, attempt={"value": name}, number=number)
+    template = inject(_template(spec), training_job, spec, launch, defaults)
+    template["metadata"]["labels"] |= labels
+    if spec.role == "Trainer":
+        _add_rendezvous(template, spec, name, names.service_name(training_job))
+    own = training_job["metadata"].get("labels", {})
+    copied = {key: value for key, value in own.items() if key not in UNCOPIED_LABELS}
+    return {
+        "apiVersion": "batch/v1",
+        "kind": "Job",
+        "metadata": {
+            **_metadata(training_job, name),
+            "labels": copied | labels,
+            "annotations": {names.SPEC_ANNOTATION: frozen_hash(training_job)},
+        },
+        "spec": {
+            "completionMode": "Indexed",
+            "completions": spec.nodes,
+            "parallelism": spec.nodes,
+            "podReplacementPolicy": "Failed",
+            **_retries(spec),
+            "template": template,
+        },
+    }
+
+
+def build_service(training_job: Object) -> Object:
+    """Gives each pod a DNS name, before it is ready."""
+    return {
+        "apiVersion": "v1",
+        "kind": "Service",
+        "metadata": {
+            **_metadata(training_job, names.service_name(training_job)),
+            "labels": _labels(training_job),
+        },
+        "spec": {
+            "clusterIP": "None",
+            "publishNotReadyAddresses": True,
+            "selector": {names.UID_LABEL: training_job["metadata"]["uid"]},
+        },
+    }
+
+
+def trial_pod(job: Object) -> Object:
+    """A pod like the Job's, for a dry run: quotas and Pod Security judge pods, not Jobs."""
+    template = job["spec"]["template"]
+    identity = {"name": f"{job['metadata']['name']}-0", "namespace": job["metadata"]["namespace"]}
+    return {
+        **template,
+        "apiVersion": "v1",
+        "kind": "Pod",
+        "metadata": template["metadata"] | identity,
+    }
+
+
+def _labels(training_job: Object) -> dict[str, str]:
+    metadata = training_job["metadata"]
+    return {names.JOB_LABEL: names.label_value(metadata["name"]), names.UID_LABEL: metadata["uid"]}
+
+
+def _metadata(training_job: Object, name: str) -> Object:
+    metadata = training_job["metadata"]
+    owner = {
+        "apiVersion": f"{names.GROUP}/{names.VERSION}",
+        "kind": names.KIND,
+        "name": metadata["name"],
+        "uid": metadata["uid"],
+        "controller": True,
+    }
+    return {"name": name, "namespace": metadata["namespace"], "ownerReferences": [owner]}
+
+
+def _without_nulls(value: Any) -> Any:
+    """`env:` with nothing after it is null, which Kubernetes reads as absent."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
+
+
+def _template(spec: Spec) -> Object:
+    template: Object = _without_nulls(spec.template)
+    check_template(template)
+    if names.ATTACH_LABEL in template.get("metadata", {}).get("labels", {}):
+        raise RefusedError(f"spec.template has the label {names.ATTACH_LABEL}; remove it")
+    if is_injected(template):
+        raise RefusedError("spec.template already has Piton's containers; remove them")
+    pod_spec = template["spec"]
+    if pod_spec.setdefault("restartPolicy", "Never") != "Never":
+        raise RefusedError(
+            "spec.template.spec.restartPolicy must be Never or absent: a trainer that restarts in"
+            " place would meet its own torn save. spec.maxRestarts governs restarts"
+        )
+    pod_spec.setdefault("terminationGracePeriodSeconds", GRACE_SECONDS)
+    if "serviceAccountName" not in pod_spec:
+        pod_spec.setdefault("automountServiceAccountToken", False)
+    return template
+
+
+def _retries(spec: Spec) -> Object:
+    if spec.role == "Trainer":
+        return {"backoffLimit": 0}
+    deleted = {"containerName": names.FINISH, "operator": "In", "values": [TERMINATED]}
+    disrupted = [{"type": "DisruptionTarget", "status": "True"}]
+    return {
+        "backoffLimitPerIndex": spec.max_restarts,
+        "podFailurePolicy": {
+            "rules": [
+                {"action": "Ignore", "onPodConditions": disrupted},
+                {"action": "Ignore", "onExitCodes": deleted},
+            ]
+        },
+    }
+
+
+def _add_rendezvous(template: Object, spec: Spec, job: str, service: str) -> None:
+    """What a bare `torchrun train.py` reads."""
+    pod_spec, trainer = template["spec"], find_trainer(template, spec)
+    values = {"PET_NNODES": spec.nodes}
+    if gpus := trainer.get("resources", {}).get("limits", {}).get("nvidia.com/gpu"):
+        values["PET_NPROC_PER_NODE"] = gpus
+    # torchrun would kill its workers 30 s after SIGTERM, in the middle of a last save.
+    values["TORCH_ELASTIC_SHUTDOWN_TIMEOUT"] = pod_spec["terminationGracePeriodSeconds"]
+    variables = [{"name": name, "value": str(value)} for name, value in values.items()]
+    variables.append({"name": "PET_NODE_RANK", **INDEX})
+    if spec.nodes > 1:
+        if {"hostname", "subdomain"} & pod_spec.keys():
+            raise RefusedError(
+                "spec.template.spec sets hostname or subdomain, by which the nodes find each"
+                " other; remove it"
+            )
+        pod_spec["subdomain"] = service
+        if pod_spec.get("hostNetwork"):
+            pod_spec.setdefault("dnsPolicy", "ClusterFirstWithHostNet")
+        variables.append({"name": "PET_MASTER_ADDR", "value": f"{job}-0.{service}"})
+        variables.append({"name": "PET_MASTER_PORT", "value": str(MASTER_PORT)})
+    add_variables(trainer, variables)

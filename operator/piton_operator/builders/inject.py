@@ -1,0 +1,162 @@
+"""Adding the sidecar to a pod. Our own Jobs and the webhook both come through here."""
+
+import copy
+from dataclasses import dataclass
+
+from piton_operator import names
+from piton_operator.build import containers
+from piton_operator.builders.containers import SidecarDefaults, from_field, literal
+from piton_operator.builders.volumes import (
+    OWN_ROOT,
+    OWN_VOLUME,
+    STATE_DIR,
+    Mounts,
+    check_sharing,
+    plan_mounts,
+)
+from piton_operator.names import Object
+from piton_operator.spec import RefusedError, Spec
+from piton_sidecar import contract
+from piton_sidecar.contract import PodSettings
+
+GRACE_SECONDS = 120
+ATTEMPT_VARIABLE = "PITON_ATTEMPT"
+# Stand-ins that survive the escaping of "$". A path or a name cannot hold a NUL.
+RANK_MARK, ATTEMPT_MARK = "\0rank", "\0attempt"
+
+
+@dataclass(frozen=True)
+class Launch:
+    """A pod's place among those that start together."""
+
+    nodes: int
+    rank: Object
+    """A variable's `value` or `valueFrom`."""
+    attempt: Object
+    """Likewise."""
+    number: int | None = None
+
+
+def is_injected(pod: Object) -> bool:
+    annotated = names.CONTAINER_ANNOTATION in pod.get("metadata", {}).get("annotations", {})
+    present = [container["name"] for container in pod["spec"].get("initContainers", [])]
+    return annotated and names.SIDECAR in present
+
+
+def find_trainer(pod: Object, spec: Spec) -> Object:
+    candidates: dict[str, Object] = {item["name"]: item for item in pod["spec"]["containers"]}
+    if spec.container is None and len(candidates) == 1:
+        return next(iter(candidates.values()))
+    annotations = pod.get("metadata", {}).get("annotations", {})
+    name = spec.container or annotations.get(names.DEFAULT_CONTAINER_ANNOTATION)
+    if name not in candidates:
+        raise RefusedError(f"set spec.container to the trainer, one of: {', '.join(candidates)}")
+    return candidates[name]
+
+
+def add_variables(container: Object, variables: list[Object]) -> None:
+    """Put them first, so that the container's own can refer to them. Its own win."""
+    own = container.get("env", [])
+    taken = {variable["name"] for variable in own}
+    container["env"] = [*(item for item in variables if item["name"] not in taken), *own]
+
+
+def inject(
+    pod: Object, training_job: Object, spec: Spec, launch: Launch, defaults: SidecarDefaults
+) -> Object:
+    """A copy of a pod or a pod template, with the sidecar."""
+    pod = copy.deepcopy(pod)
+    # Left exactly as it is, since other webhooks may have added to our containers.
+    if is_injected(pod):
+        return pod
+    pod_spec, trainer = pod["spec"], find_trainer(pod, spec)
+    _refuse_clashes(pod_spec, spec)
+    identity = containers.trainer_identity(pod_spec, trainer)
+    mounts = plan_mounts(spec, trainer, pod_spec.get("volumes", []))
+    check_sharing(spec, mounts, launch.nodes)
+
+    state_dir = _prepare_trainer(trainer, spec, launch, mounts)
+    name = names.label_value(training_job["metadata"]["name"])
+    settings = PodSettings(
+        paths={path: str(place.path) for path, place in mounts.places.items()},
+        work_dir=str(mounts.work_dir(spec, f"{name}-{RANK_MARK}")),
+        state_dir=state_dir,
+        control_dir=str(containers.CONTROL_DIR),
+        exit_file=str(containers.EXIT_FILE),
+        port=spec.sidecar.port,
+        job_id=training_job["metadata"]["uid"],
+        attempt=ATTEMPT_MARK,
+        attempt_number=launch.number,
+        open_permissions="runAsUser" not in identity,
+        log_format=defaults.log_format,
+    )
+    env = _sidecar_variables(spec, launch, settings)
+    ours = {variable["name"] for variable in env}
+    env += [item for item in trainer["env"] if item["name"] in mounts.variables - ours]
+
+    if mounts.in_memory():
+        defaults = defaults.without_memory_limit()
+    sidecar = containers.sidecar(spec, defaults, identity, env, mounts.sidecar)
+    # Last, so that the pod's own init containers can prepare its volumes and its network.
+    pod_spec.setdefault("initContainers", []).append(sidecar)
+    if pod_spec["restartPolicy"] == "Never":
+        pod_spec["containers"].append(containers.finish(spec, defaults, identity))
+    pod_spec.setdefault("volumes", []).extend(containers.volumes(spec))
+    for secret in defaults.pull_secrets:
+        if {"name": secret} not in pod_spec.setdefault("imagePullSecrets", []):
+            pod_spec["imagePullSecrets"].append({"name": secret})
+
+    metadata = pod.setdefault("metadata", {})
+    metadata.setdefault("labels", {})[names.JOB_LABEL] = name
+    annotations = metadata.setdefault("annotations", {})
+    annotations.pop(contract.EXIT_ANNOTATION, None)
+    annotations[names.CONTAINER_ANNOTATION] = trainer["name"]
+    annotations.setdefault(names.DEFAULT_CONTAINER_ANNOTATION, trainer["name"])
+    return pod
+
+
+def _refuse_clashes(pod_spec: Object, spec: Spec) -> None:
+    for container in (*pod_spec["containers"], *pod_spec.get("initContainers", [])):
+        if container["name"] in (names.SIDECAR, names.FINISH):
+            raise RefusedError(f"the container name {container['name']} is Piton's; rename it")
+        if any(p.get("containerPort") == spec.sidecar.port for p in container.get("ports", [])):
+            raise RefusedError(
+                f"container {container['name']} uses port {spec.sidecar.port};"
+                " set spec.sidecar.port to another"
+            )
+    ours = {volume["name"] for volume in containers.volumes(spec)}
+    for volume in pod_spec.get("volumes", []):
+        if volume["name"] in ours:
+            raise RefusedError(f"the volume name {volume['name']} is Piton's; rename it")
+
+
+def _prepare_trainer(trainer: Object, spec: Spec, launch: Launch, mounts: Mounts) -> str:
+    """Give it its mounts and variables. Returns its state directory as the sidecar sees it."""
+    own_mounts = trainer.setdefault("volumeMounts", [])
+    own_mounts += mounts.trainer
+    if spec.role == "Follower" and spec.checkpoints:
+        state_dir, for_sidecar = spec.checkpoints.path, mounts.places[spec.checkpoints.path].path
+    else:
+        state_dir, for_sidecar = str(STATE_DIR), OWN_ROOT / "state"
+        own_mounts.append({"name": OWN_VOLUME, "mountPath": state_dir, "subPath": "state"})
+    directories = {
+        "PITON_CHECKPOINT_DIR": spec.checkpoints.path if spec.checkpoints else None,
+        "PITON_SAMPLES_DIR": spec.samples.path if spec.samples else None,
+        "PITON_STATE_DIR": state_dir,
+    }
+    variables = [{"name": n, "value": literal(path)} for n, path in directories.items() if path]
+    add_variables(trainer, [*variables, {"name": contract.RANK_VARIABLE, **launch.rank}])
+    return str(for_sidecar)
+
+
+def _sidecar_variables(spec: Spec, launch: Launch, settings: PodSettings) -> list[Object]:
+    text = literal(settings.model_dump_json(exclude_defaults=True))
+    for mark, variable in ((RANK_MARK, contract.RANK_VARIABLE), (ATTEMPT_MARK, ATTEMPT_VARIABLE)):
+        text = text.replace(mark.replace("\0", "\\u0000"), f"$({variable})")
+    return [
+        from_field(contract.NAME_VARIABLE, "metadata.name"),
+        {"name": contract.RANK_VARIABLE, **launch.rank},
+        {"name": ATTEMPT_VARIABLE, **launch.attempt},
+        {"name": contract.JOB_VARIABLE, "value": literal(spec.for_sidecar(launch.nodes))},
+        {"name": contract.POD_VARIABLE, "value": text},
+    ]

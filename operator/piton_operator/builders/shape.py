@@ -1,0 +1,67 @@
+"""The parts of a pod template that the builders read.
+
+The API server stores a template unchecked. These models check just enough to build from it; the
+dry run checks the rest.
+"""
+
+from pydantic import ConfigDict, Field, ValidationError
+
+from piton.config import Settings, explain
+from piton_operator.names import Object
+from piton_operator.spec import RefusedError
+
+
+class Part(Settings):
+    model_config = ConfigDict(extra="ignore", strict=True, validate_by_name=False)
+
+
+class Named(Part):
+    name: str
+
+
+class Mount(Named):
+    mount_path: str
+    sub_path: str = ""
+    sub_path_expr: str = ""
+
+
+class Resources(Part):
+    limits: dict[str, object] = Field({})
+
+
+class Security(Part):
+    run_as_user: int = 0
+
+
+class Container(Named):
+    env: list[Named] = Field([])
+    volume_mounts: list[Mount] = Field([])
+    ports: list[dict[str, object]] = Field([])
+    resources: Resources = Field(default_factory=Resources)
+    security_context: Security = Field(default_factory=Security)
+
+
+class PodSpec(Part):
+    containers: list[Container] = Field(min_length=1)
+    init_containers: list[Container] = Field([])
+    volumes: list[Named] = Field([])
+    image_pull_secrets: list[Named] = Field([])
+    security_context: Security = Field(default_factory=Security)
+    termination_grace_period_seconds: int = 0
+
+
+class Metadata(Part):
+    labels: dict[str, str] = Field({})
+    annotations: dict[str, str] = Field({})
+
+
+class Template(Part):
+    metadata: Metadata = Field(default_factory=Metadata)
+    spec: PodSpec
+
+
+def check_template(template: Object) -> None:
+    try:
+        Template.model_validate(template)
+    except ValidationError as error:
+        raise RefusedError(f"spec.template: {explain(error)}") from None

@@ -1,0 +1,129 @@
+"""Which volume holds each of a job's directories, and where the sidecar finds it."""
+
+import re
+from dataclasses import dataclass, field
+from pathlib import PurePosixPath
+
+from piton_operator.names import Object
+from piton_operator.spec import RefusedError, Spec
+
+ROOT = PurePosixPath("/piton")
+STATE_DIR = ROOT / "state"
+OWN_VOLUME = "piton-data"
+OWN_ROOT = ROOT / "data"
+
+READ_ONLY_KINDS = {"configMap", "downwardAPI", "image", "projected", "secret"}
+PER_POD_KINDS = {"emptyDir", "ephemeral"}
+NETWORK_KINDS = {"nfs", "persistentVolumeClaim"}
+
+
+@dataclass(frozen=True)
+class Place:
+    """A directory in the sidecar's container, and the mount that it lies on."""
+
+    path: PurePosixPath
+    root: PurePosixPath
+    volume: Object
+    same_for_all_pods: bool
+
+
+@dataclass
+class Mounts:
+    trainer: list[Object] = field(default_factory=list)
+    """To be added to the trainer's own."""
+    sidecar: list[Object] = field(default_factory=list)
+    variables: set[str] = field(default_factory=set)
+    """The trainer's variables on which the sidecar's mounts depend."""
+    places: dict[str, Place] = field(default_factory=dict)
+    """By the path that the trainer sees."""
+
+    def in_memory(self) -> bool:
+        volumes = [place.volume for place in self.places.values()]
+        return any(volume.get("emptyDir", {}).get("medium") == "Memory" for volume in volumes)
+
+    def work_dir(self, spec: Spec, owner: str) -> PurePosixPath:
+        """Beside the checkpoints, since renames and hard links cannot cross mounts."""
+        place = self.places[spec.checkpoints.path] if spec.checkpoints else None
+        if place is None or place.root == OWN_ROOT:
+            return OWN_ROOT / "work"
+        beside = place.path if place.path == place.root else place.path.parent
+        return beside / ".piton" / owner
+
+
+def plan_mounts(spec: Spec, trainer: Object, volumes: list[Object]) -> Mounts:
+    """Use the trainer's volume where one covers a path, and our own emptyDir elsewhere."""
+    mounts = Mounts(sidecar=[{"name": OWN_VOLUME, "mountPath": str(OWN_ROOT)}])
+    by_name = {volume["name"]: volume for volume in volumes}
+    by_name[OWN_VOLUME] = {"name": OWN_VOLUME, "emptyDir": {}}
+    # Outer paths first: one input's directory may hold another's.
+    for name, text in sorted(spec.paths().items(), key=lambda item: len(item[1])):
+        path = PurePosixPath(text)
+        if not path.is_absolute() or path.is_relative_to(ROOT) or ROOT.is_relative_to(path):
+            raise RefusedError(f"spec.{name} must be an absolute path outside {ROOT}")
+        existing = [*trainer.get("volumeMounts", []), *mounts.trainer]
+        if text in spec.watched_paths().values():
+            _refuse_mounts_inside(name, path, existing)
+        covering = [mount for mount in existing if path.is_relative_to(mount["mountPath"])]
+        if not covering:
+            folder = re.sub(r"\W", "", name.removesuffix(".path"))
+            covering = [{"name": OWN_VOLUME, "mountPath": text, "subPath": folder}]
+            mounts.trainer += covering
+        mount = max(covering, key=lambda mount: len(PurePosixPath(mount["mountPath"]).parts))
+        mounts.places[text] = _share(mounts, path, mount, _writable_volume(name, mount, by_name))
+    return mounts
+
+
+def _refuse_mounts_inside(name: str, path: PurePosixPath, mounts: list[Object]) -> None:
+    for mount in mounts:
+        if path in PurePosixPath(mount["mountPath"]).parents:
+            raise RefusedError(
+                f"volume {mount['name']} is mounted inside spec.{name}, where the sidecar would"
+                " not see its files; mount it at that path or outside it"
+            )
+
+
+def _writable_volume(name: str, mount: Object, volumes: dict[str, Object]) -> Object:
+    volume = volumes.get(mount["name"])
+    if volume is None:
+        raise RefusedError(f"spec.{name} is on volume {mount['name']}, which the pod lacks")
+    if READ_ONLY_KINDS & volume.keys():
+        raise RefusedError(f"spec.{name} is on the read-only volume {mount['name']}; move it")
+    return volume
+
+
+def _share(mounts: Mounts, path: PurePosixPath, mount: Object, volume: Object) -> Place:
+    """Mount the volume in the sidecar, once."""
+    below = path.relative_to(mount["mountPath"])
+    expression = mount.get("subPathExpr")
+    if expression:
+        # Only the kubelet can expand it, so the sidecar gets the same part of the volume.
+        root = ROOT / "mounts" / mount["mountPath"].strip("/").replace("/", "_")
+        shared = {"name": mount["name"], "mountPath": str(root), "subPathExpr": expression}
+        mounts.variables.update(re.findall(r"\$\(([^)]+)\)", expression))
+    else:
+        root = OWN_ROOT if mount["name"] == OWN_VOLUME else ROOT / "volumes" / mount["name"]
+        shared = {"name": mount["name"], "mountPath": str(root)}
+        below = mount.get("subPath", "") / below
+    if shared not in mounts.sidecar:
+        mounts.sidecar.append(shared)
+    return Place(root / below, root, volume, same_for_all_pods=not expression)
+
+
+def check_sharing(spec: Spec, mounts: Mounts, nodes: int) -> None:
+    """Nodes that are wrong about sharing a directory would lose or trample each other's files."""
+    if spec.checkpoints is None or nodes == 1:
+        return
+    place = mounts.places[spec.checkpoints.path]
+    if spec.checkpoints.shared and PER_POD_KINDS & place.volume.keys():
+        raise RefusedError(
+            "spec.checkpoints.shared is set, but each pod has its own volume at that path;"
+            " mount one ReadWriteMany volume there, or unset it"
+        )
+    # Another controller may give each pod its own claim. A template cannot.
+    one_volume = spec.template and place.same_for_all_pods and NETWORK_KINDS & place.volume.keys()
+    if one_volume and (spec.role == "Follower" or not spec.checkpoints.shared):
+        remedy = "set spec.checkpoints.shared, or " if spec.role == "Trainer" else ""
+        raise RefusedError(
+            f"all pods mount volume {place.volume['name']} at spec.checkpoints.path; {remedy}"
+            "give each its own directory with subPathExpr: $(PITON_NODE_RANK)"
+        )

@@ -1,0 +1,29 @@
+"""The one decision function. It reads only the present state, never the event that led to it."""
+
+from piton_operator.decide import attached, display
+from piton_operator.decide.attempts import Attempts
+from piton_operator.decide.model import Observed, Plan
+from piton_operator.spec import Policy
+from piton_operator.status import JobStatus
+
+
+def decide(seen: Observed) -> Plan:
+    # Pods can outlive their TrainingJob, and must still be able to end.
+    plan = Plan(
+        exits=[(pod, code) for pod in seen.pods if (code := pod.exit_to_relay) is not None],
+        delete_pods=list(filter(attached.must_be_replaced, attached.attached_pods(seen))),
+    )
+    training_job = seen.training_job
+    if training_job is None or "deletionTimestamp" in training_job["metadata"]:
+        return plan
+    policy = Policy.model_validate(training_job["spec"])
+    old = JobStatus.model_validate(training_job.get("status") or {})
+    status = old.but(observed_generation=training_job["metadata"]["generation"])
+    if policy.attach:
+        status = attached.describe(training_job, status, seen)
+    else:
+        status = Attempts(training_job, policy, seen, plan).advance(status)
+    # Adoption or refusal follows at once and writes the status, so this write would be wasted.
+    if plan.launch is None or plan.ends_attempt:
+        display.propose(plan, old, status, seen)
+    return plan

@@ -1,0 +1,147 @@
+"""Whether an attempt is over, and whose fault that is."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from typing import Literal
+
+from piton_operator import names
+from piton_operator.decide.model import Plan
+from piton_operator.decide.objects import Job, Pod, parse_time
+from piton_operator.names import Object
+
+LINGER = timedelta(seconds=30)
+"""How long a failed node may take to end its own pod, which keeps its logs."""
+
+Kind = Literal["success", "suspension", "disruption", "failure", "hopeless"]
+
+
+@dataclass(frozen=True)
+class Ending:
+    kind: Kind
+    reason: str
+    message: str
+    time: datetime | None = None
+
+
+STORED = Ending("success", "Stored", "The job finished, and everything is stored.")
+
+
+def describe_exit(terminated: Object) -> str:
+    reason = terminated.get("reason", "Error")
+    if reason == "OOMKilled":
+        return "ran out of memory (OOMKilled)"
+    if reason in ("StartError", "ContainerCannotRun"):
+        return f"could not start: {terminated.get('message', reason)}"
+    return f"exited with status {terminated['exitCode']}"
+
+
+def trainers_ending(job: Job, pods: Sequence[Pod], now: datetime, plan: Plan) -> Ending | None:
+    stored = {pod.rank for pod in pods if pod.stored and not pod.active}
+    if job.complete or len(stored) >= job.nodes:
+        return STORED
+    endings = [(pod, ending) for pod in pods if (ending := pod_ending(pod, now))]
+    # The pods that remain when one vanishes only show its consequences.
+    if job.status.get("failed") and len(pods) < job.nodes and not _failed_first(job, endings):
+        return Ending("disruption", "Disrupted", f"A pod of Job {job.name} was deleted.")
+    if not endings:
+        return _job_failure(job, "failure")
+    # The first cause is the true one: one node's end brings down the others.
+    pod, ending = min(endings, key=lambda item: _precedence(item[1], now))
+    if (
+        ending.reason != "TrainerFailed"
+        or job.finished
+        or not pod.active
+        or pod.ended(names.FINISH)
+    ):
+        return ending
+    # The sidecar is storing what the trainer left. Alone, it has no deadline.
+    if job.nodes == 1:
+        return None
+    deadline = (ending.time or now) + LINGER
+    if now < deadline:
+        plan.wake(deadline)
+        return None
+    return ending
+
+
+def followers_ending(job: Job, pods: Sequence[Pod]) -> Ending | None:
+    """The Job replaces each follower by itself, so little ends the whole attempt."""
+    if job.complete:
+        return STORED
+    for pod in pods:
+        if (ending := fatal_ending(pod)) and ending.kind == "hopeless":
+            return ending
+    return _job_failure(job, "hopeless")
+
+
+def fatal_ending(pod: Pod) -> Ending | None:
+    outcome = pod.outcome
+    if outcome is None or outcome.fatal is None:
+        return None
+    ended = pod.last_ended(names.SIDECAR) or pod.last_ended(names.FINISH) or {}
+    return Ending(
+        "failure" if outcome.retry else "hopeless",
+        outcome.fatal.reason,
+        f"The sidecar of pod {pod.name} stopped: {outcome.fatal.message}",
+        parse_time(ended.get("finishedAt")),
+    )
+
+
+def _failed_first(job: Job, endings: Sequence[tuple[Pod, Ending]]) -> bool:
+    """A failed Job deletes its running pods, so one that is failed and not deleted came first."""
+    return job.finished and any(pod.phase == "Failed" and not pod.deleting for pod, _ in endings)
+
+
+def _precedence(ending: Ending, now: datetime) -> tuple[datetime, bool]:
+    return ending.time or now, ending.kind != "disruption"
+
+
+def _job_failure(job: Job, kind: Kind) -> Ending | None:
+    if job.failure is None:
+        return None
+    return Ending(kind, "JobFailed", f"Job {job.name} failed: {job.failure.get('message', '')}")
+
+
+def pod_ending(pod: Pod, now: datetime) -> Ending | None:
+    if pod.stored:
+        return None
+    causes = [_disruption(pod), _kubelet_verdict(pod), fatal_ending(pod), _container_failure(pod)]
+    found = [cause for cause in causes if cause]
+    if not found and pod.phase == "Failed":
+        return Ending("failure", "PodFailed", f"Pod {pod.name} failed.")
+    return min(found, key=lambda cause: _precedence(cause, now), default=None)
+
+
+def _disruption(pod: Pod) -> Ending | None:
+    if not (pod.disruption or pod.deleting):
+        return None
+    cause = pod.disruption or {}
+    how = f"disrupted: {cause.get('message') or cause.get('reason')}" if cause else "deleted."
+    return Ending("disruption", "Disrupted", f"Pod {pod.name} was {how}", pod.disrupted_at)
+
+
+def _kubelet_verdict(pod: Pod) -> Ending | None:
+    """It explains the exits of the containers, so it comes before them."""
+    reason = pod.status.get("reason")
+    if pod.phase != "Failed" or not reason:
+        return None
+    # Without DisruptionTarget, Evicted means that the pod overran a limit of its own.
+    own_fault = reason in ("Evicted", "DeadlineExceeded") and not pod.disruption
+    message = f"Pod {pod.name} failed ({reason}): {pod.status.get('message', '')}"
+    if own_fault:
+        return Ending("failure", "PodFailed", message, pod.created)
+    return Ending("disruption", "Disrupted", message, pod.created)
+
+
+def _container_failure(pod: Pod) -> Ending | None:
+    suspects = {pod.trainer: ("TrainerFailed", "The trainer")}
+    if pod.phase == "Failed" and not pod.ended(pod.trainer):
+        for item in pod.status.get("initContainerStatuses", []):
+            suspects.setdefault(item["name"], ("InitFailed", f"Init container {item['name']}"))
+    suspects[names.FINISH] = ("NotStored", "Not all was stored: piton-finish")
+    for name, (reason, subject) in suspects.items():
+        if (ended := pod.ended(name)) and ended["exitCode"]:
+            message = f"{subject} in pod {pod.name} {describe_exit(ended)}."
+            return Ending("failure", reason, message, parse_time(ended.get("finishedAt")))
+    return None

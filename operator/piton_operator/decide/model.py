@@ -1,0 +1,67 @@
+"""What a decision reads, and what it gives."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import NamedTuple
+
+from piton_operator.decide.objects import Job, Pod
+from piton_operator.names import Object
+from piton_operator.status import JobStatus
+from piton_sidecar.contract import Status
+
+
+class Note(NamedTuple):
+    reason: str
+    message: str
+
+
+class Event(NamedTuple):
+    reason: str
+    message: str
+    warning: bool = False
+
+
+@dataclass(frozen=True)
+class Observed:
+    now: datetime
+    training_job: Object | None
+    jobs: Sequence[Job] = ()
+    pods: Sequence[Pod] = ()
+    has_service: bool = False
+    reports: Mapping[str, Status] = field(default_factory=dict)
+    """The sidecars' answers, by pod UID. Untrusted."""
+    unreachable: Mapping[str, str] = field(default_factory=dict)
+    """Why a sidecar gives no usable answer, by pod UID."""
+    complaints: Mapping[str, Note] = field(default_factory=dict)
+    """The latest Warning Event, by the UID of a pod or a Job."""
+    refusal: Note | None = None
+    """Why the next attempt could not be created just now."""
+    written: datetime | None = None
+    """When this operator last wrote the status."""
+    webhook: bool = True
+
+
+@dataclass
+class Plan:
+    """Carried out in this order. Nothing after the status happens unless it was written."""
+
+    exits: list[tuple[Pod, int]] = field(default_factory=list)
+    status: JobStatus | None = None
+    events: list[Event] = field(default_factory=list)
+    delete_jobs: list[Job] = field(default_factory=list)
+    delete_pods: list[Pod] = field(default_factory=list)
+    create_service: bool = False
+    launch: int | None = None
+    expire: bool = False
+    wake_at: datetime | None = None
+    ends_attempt: bool = False
+
+    def wake(self, time: datetime) -> None:
+        self.wake_at = min(time, self.wake_at or time)
+
+    @property
+    def irreversible(self) -> bool:
+        """Such a plan must rest on a fresh reading, not on a cache."""
+        deletes = self.delete_jobs or self.delete_pods or self.expire
+        return bool(deletes or self.launch or self.ends_attempt)

@@ -1,0 +1,54 @@
+"""The names, labels and annotations that the operator puts on Kubernetes objects."""
+
+import hashlib
+from typing import Any
+
+Object = dict[str, Any]
+"""A Kubernetes object, or a part of one, as the API's JSON."""
+
+GROUP = "piton.dev"
+VERSION = "v1alpha1"
+KIND = "TrainingJob"
+PLURAL = "trainingjobs"
+
+JOB_LABEL = "piton.dev/job"
+UID_LABEL = "piton.dev/job-uid"
+ATTEMPT_LABEL = "piton.dev/attempt"
+ATTACH_LABEL = "piton.dev/attach"
+
+CONTAINER_ANNOTATION = "piton.dev/container"
+RANK_ANNOTATION = "piton.dev/node-rank"
+NODES_ANNOTATION = "piton.dev/nodes"
+ATTEMPT_ANNOTATION = "piton.dev/attempt"
+REPLACE_ANNOTATION = "piton.dev/replace-on-exit"
+SPEC_ANNOTATION = "piton.dev/spec-hash"
+INDEX_ANNOTATION = "batch.kubernetes.io/job-completion-index"
+DEFAULT_CONTAINER_ANNOTATION = "kubectl.kubernetes.io/default-container"
+
+SIDECAR = "piton"
+FINISH = "piton-finish"
+
+MAX_LABEL = 63
+
+
+def label_value(name: str) -> str:
+    """A TrainingJob's name, shortened if it is too long for a label."""
+    if len(name) <= MAX_LABEL:
+        return name
+    return f"{name[: MAX_LABEL - 9]}-{hashlib.sha256(name.encode()).hexdigest()[:8]}"
+
+
+def service_name(training_job: Object) -> str:
+    """A DNS label that leaves room for an attempt and an index in a pod's host name.
+
+    The UID keeps a reapplied job apart from its predecessor, whose pods may still be ending.
+    """
+    metadata = training_job["metadata"]
+    name = metadata["name"].replace(".", "-")
+    if not name[0].isalpha():
+        name = f"tj-{name}"
+    return f"{name[:38].rstrip('-')}-{metadata['uid'][:5]}"
+
+
+def job_name(training_job: Object, attempt: int) -> str:
+    return f"{service_name(training_job)}-{attempt}"

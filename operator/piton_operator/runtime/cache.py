@@ -1,0 +1,104 @@
+"""The objects as last seen, grouped by the TrainingJob that they belong to.
+
+It may lag or miss an event, so nothing irreversible rests on it alone.
+"""
+
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from piton_operator import names
+from piton_operator.decide.model import Note
+from piton_operator.names import Object
+from piton_operator.runtime.api import JOBS, PODS, SERVICES, TRAINING_JOBS, Kind
+
+KINDS = (TRAINING_JOBS, JOBS, PODS, SERVICES)
+COMPLAINTS = {"FailedAttachVolume", "FailedCreate", "FailedCreatePodSandBox", "FailedMount"}
+MAX_REMEMBERED = 5000
+KEPT_SPEC = ("backoffLimitPerIndex", "completions", "suspend", "terminationGracePeriodSeconds")
+
+
+class Key(NamedTuple):
+    namespace: str
+    name: str
+    """As a label's value."""
+
+
+def key_of(kind: Kind, body: Object) -> Key | None:
+    metadata = body["metadata"]
+    if kind == TRAINING_JOBS:
+        return Key(metadata["namespace"], names.label_value(metadata["name"]))
+    name = metadata.get("labels", {}).get(names.JOB_LABEL)
+    return Key(metadata["namespace"], name) if name else None
+
+
+def _slim(kind: Kind, body: Object) -> Object:
+    metadata = {key: value for key, value in body["metadata"].items() if key != "managedFields"}
+    if kind == TRAINING_JOBS:
+        return body | {"metadata": metadata}
+    spec = {key: body["spec"][key] for key in KEPT_SPEC if key in body["spec"]}
+    for container in body["spec"].get("initContainers", []):
+        if container["name"] == names.SIDECAR and container.get("ports"):
+            spec["sidecarPort"] = container["ports"][0]["containerPort"]
+    return {"metadata": metadata, "spec": spec, "status": body.get("status", {})}
+
+
+def _version(body: Object) -> int:
+    return int(body["metadata"]["resourceVersion"])
+
+
+class Cache:
+    def __init__(self, changed: Callable[[Key], None]) -> None:
+        self._changed = changed
+        self._objects: dict[Kind, dict[Key, dict[str, Object]]] = {kind: {} for kind in KINDS}
+        self._keys: dict[str, Key] = {}
+        self._deleted: OrderedDict[str, None] = OrderedDict()
+        self.complaints: OrderedDict[str, Note] = OrderedDict()
+
+    def of(self, kind: Kind, key: Key) -> list[Object]:
+        return list(self._objects[kind].get(key, {}).values())
+
+    def all(self, kind: Kind) -> Iterator[tuple[Key, Object]]:
+        for key, group in self._objects[kind].items():
+            yield from ((key, body) for body in group.values())
+
+    def training_job(self, key: Key) -> Object | None:
+        return max(self.of(TRAINING_JOBS, key), key=_version, default=None)
+
+    def put(self, kind: Kind, body: Object) -> None:
+        uid, key = body["metadata"]["uid"], key_of(kind, body)
+        if key is None or uid in self._deleted:
+            return
+        if self._keys.get(uid, key) != key:
+            self.forget(kind, uid)
+        group = self._objects[kind].setdefault(key, {})
+        if uid not in group or _version(group[uid]) < _version(body):
+            group[uid], self._keys[uid] = _slim(kind, body), key
+            self._changed(key)
+
+    def forget(self, kind: Kind, uid: str) -> None:
+        if key := self._keys.pop(uid, None):
+            group = self._objects[kind][key]
+            del group[uid]
+            if not group:
+                del self._objects[kind][key]
+            self._changed(key)
+
+    def bury(self, kind: Kind, uid: str) -> None:
+        """Forget it for good, whatever late answers still carry it."""
+        self.forget(kind, uid)
+        self._deleted[uid] = None
+        if len(self._deleted) > MAX_REMEMBERED:
+            self._deleted.popitem(last=False)
+
+    def complain(self, event: Object) -> None:
+        """Some causes, such as a missing Secret, appear nowhere but in an Event."""
+        uid = event.get("involvedObject", {}).get("uid")
+        if not uid or event.get("reason") not in COMPLAINTS:
+            return
+        self.complaints[uid] = Note(event["reason"], event.get("message", "")[:1024])
+        self.complaints.move_to_end(uid)
+        if len(self.complaints) > MAX_REMEMBERED:
+            self.complaints.popitem(last=False)
+        if uid in self._keys:
+            self._changed(self._keys[uid])

@@ -1,0 +1,60 @@
+"""The operator's own Prometheus metrics."""
+
+from collections.abc import Callable, Iterable, Iterator
+from datetime import datetime
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from piton_operator.names import Object
+
+REGISTRY = CollectorRegistry()
+ProcessCollector(registry=REGISTRY)
+
+REQUESTS = Counter(
+    "piton_operator_api_requests",
+    "Requests to the API server, watches aside.",
+    ["method"],
+    registry=REGISTRY,
+)
+ERRORS = Counter("piton_operator_errors", "Passes over a job that failed.", registry=REGISTRY)
+QUEUE = Gauge("piton_operator_queue_length", "Jobs that await a pass.", registry=REGISTRY)
+RECONCILE_SECONDS = Histogram(
+    "piton_operator_reconcile_seconds", "Time for one pass over a job.", registry=REGISTRY
+)
+WEBHOOK_SECONDS = Histogram(
+    "piton_operator_webhook_seconds", "Time to admit or refuse a pod.", registry=REGISTRY
+)
+LAST_RESYNC = Gauge(
+    "piton_operator_last_resync_timestamp_seconds",
+    "When all objects were last listed.",
+    registry=REGISTRY,
+)
+
+
+class JobMetrics(Collector):
+    """Each job's status, which is there even when its pods are not."""
+
+    def __init__(self, training_jobs: Callable[[], Iterable[Object]]) -> None:
+        self._training_jobs = training_jobs
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        def family(name: str, text: str, *labels: str) -> GaugeMetricFamily:
+            every = ["namespace", "trainingjob", *labels]
+            return GaugeMetricFamily(f"piton_job_{name}", text, labels=every)
+
+        phase = family("phase", "1 for the job's phase.", "phase")
+        problem = family("problem", "1 while Healthy is False.", "reason")
+        restarts = family("restarts", "How often the job was restarted.")
+        stored = family("last_commit_timestamp_seconds", "When its newest checkpoint was stored.")
+        for body in self._training_jobs():
+            job, status = [body["metadata"]["namespace"], body["metadata"]["name"]], body["status"]
+            phase.add_metric([*job, status.get("phase", "Pending")], 1)
+            restarts.add_metric(job, status.get("restarts", 0))
+            if checkpoint := status.get("lastCheckpoint"):
+                stored.add_metric(job, datetime.fromisoformat(checkpoint["time"]).timestamp())
+            for condition in status.get("conditions", []):
+                if (condition["type"], condition["status"]) == ("Healthy", "False"):
+                    problem.add_metric([*job, condition["reason"]], 1)
+        yield from (phase, problem, restarts, stored)

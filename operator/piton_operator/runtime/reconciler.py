@@ -1,0 +1,206 @@
+"""Looks at one job, decides, and carries the plan out."""
+
+import asyncio
+import logging
+from dataclasses import replace
+from datetime import UTC, datetime
+
+from piton_operator import names
+from piton_operator.builders.attempt import build_job, build_service, trial_pod
+from piton_operator.builders.containers import SidecarDefaults
+from piton_operator.decide.decision import decide
+from piton_operator.decide.display import MAX_TEXT, plain
+from piton_operator.decide.model import Event, Note, Observed, Plan
+from piton_operator.decide.objects import Job, Pod
+from piton_operator.names import Object
+from piton_operator.runtime.api import (
+    EVENTS,
+    JOBS,
+    PODS,
+    SERVICES,
+    TRAINING_JOBS,
+    Api,
+    ApiError,
+    Kind,
+)
+from piton_operator.runtime.cache import Cache, Key
+from piton_operator.runtime.poller import Poller
+from piton_operator.spec import RefusedError
+from piton_operator.status import JobStatus
+from piton_sidecar.contract import EXIT_ANNOTATION
+
+log = logging.getLogger(__name__)
+
+REFUSAL_REASONS = {"quota": "QuotaExceeded", "violates PodSecurity": "PodSecurity"}
+
+
+class Reconciler:
+    def __init__(
+        self, api: Api, cache: Cache, poller: Poller, defaults: SidecarDefaults, *, webhook: bool
+    ) -> None:
+        self._api, self._cache, self._poller = api, cache, poller
+        self._defaults, self._webhook = defaults, webhook
+        self._written: dict[Key, datetime] = {}
+
+    async def reconcile(self, key: Key) -> float | None:
+        seen = self._observe(key)
+        plan = decide(seen)
+        if plan.irreversible:
+            await self._refresh(key)
+            seen = self._observe(key)
+            plan = decide(seen)
+        try:
+            await self._carry_out(key, seen, plan)
+        except RefusedError as error:
+            seen = replace(self._observe(key), refusal=Note(error.reason, str(error)))
+            plan = decide(seen)
+            if not plan.irreversible:
+                await self._carry_out(key, seen, plan)
+        if seen.training_job is None:
+            self._written.pop(key, None)
+        return (plan.wake_at - datetime.now(UTC)).total_seconds() if plan.wake_at else None
+
+    def _observe(self, key: Key) -> Observed:
+        training_job = self._cache.training_job(key)
+        services = {body["metadata"]["name"] for body in self._cache.of(SERVICES, key)}
+        return Observed(
+            now=datetime.now(UTC).replace(microsecond=0),
+            training_job=training_job,
+            jobs=[Job(body) for body in self._cache.of(JOBS, key)],
+            pods=[Pod(body) for body in self._cache.of(PODS, key)],
+            has_service=bool(training_job and names.service_name(training_job) in services),
+            reports=self._poller.reports,
+            unreachable=self._poller.unreachable,
+            complaints=self._cache.complaints,
+            written=self._written.get(key),
+            webhook=self._webhook,
+        )
+
+    async def _refresh(self, key: Key) -> None:
+        """Read the job's objects anew. The Jobs come before the pods that they count."""
+        for body in self._cache.of(TRAINING_JOBS, key):
+            await self._reread(TRAINING_JOBS, key, body["metadata"]["name"])
+        if training_job := self._cache.training_job(key):
+            attempt = training_job.get("status", {}).get("attempt", 0)
+            if attempt == 0 and not self._cache.of(PODS, key) and not self._cache.of(JOBS, key):
+                return
+            for number in (attempt, attempt + 1):
+                await self._reread(JOBS, key, names.job_name(training_job, number))
+        known = {body["metadata"]["uid"] for body in self._cache.of(PODS, key)}
+        async for body in self._api.list(PODS, key.namespace, f"{names.JOB_LABEL}={key.name}"):
+            known.discard(body["metadata"]["uid"])
+            self._cache.put(PODS, body)
+        for uid in known:
+            self._cache.forget(PODS, uid)
+
+    async def _reread(self, kind: Kind, key: Key, name: str) -> None:
+        known = [b["metadata"] for b in self._cache.of(kind, key) if b["metadata"]["name"] == name]
+        body = await self._api.get(kind, key.namespace, name)
+        for metadata in known:
+            if body is None or body["metadata"]["uid"] != metadata["uid"]:
+                self._cache.bury(kind, metadata["uid"])
+        if body:
+            self._cache.put(kind, body)
+
+    async def _carry_out(self, key: Key, seen: Observed, plan: Plan) -> None:
+        await asyncio.gather(*(self._relay_exit(key, pod, code) for pod, code in plan.exits))
+        training_job = seen.training_job
+        if training_job and plan.status:
+            if not await self._write_status(key, training_job, plan.status):
+                return
+            for event in plan.events:
+                await self._post(training_job, event)
+        for job in plan.delete_jobs:
+            await self._delete(JOBS, job.body)
+        await asyncio.gather(*(self._delete(PODS, pod.body) for pod in plan.delete_pods))
+        if training_job and plan.create_service:
+            await self._create(SERVICES, key, build_service(training_job))
+        if training_job and plan.launch:
+            await self._launch(key, training_job, plan.launch, has_service=seen.has_service)
+        if training_job and plan.expire:
+            await self._delete(TRAINING_JOBS, training_job)
+
+    async def _relay_exit(self, key: Key, pod: Pod, code: int) -> None:
+        patch = {"metadata": {"uid": pod.uid, "annotations": {EXIT_ANNOTATION: str(code)}}}
+        try:
+            body = await self._api.request("PATCH", PODS.path(key.namespace, pod.name), patch)
+        except ApiError as error:
+            if error.code != 404:
+                raise
+            self._cache.bury(PODS, pod.uid)
+        else:
+            self._cache.put(PODS, body)
+
+    async def _write_status(self, key: Key, training_job: Object, status: JobStatus) -> bool:
+        """Only over the version that was read, so that no decision is recorded twice."""
+        name = training_job["metadata"]["name"]
+        path = TRAINING_JOBS.path(key.namespace, name) + "/status"
+        try:
+            body = await self._api.request(
+                "PUT", path, training_job | {"status": status.as_object()}
+            )
+        except ApiError as error:
+            if error.code not in (404, 409):
+                raise
+            await self._reread(TRAINING_JOBS, key, name)
+            return False
+        self._written[key] = datetime.now(UTC).replace(microsecond=0)
+        self._cache.put(TRAINING_JOBS, body)
+        return True
+
+    async def _post(self, training_job: Object, event: Event) -> None:
+        metadata, now = training_job["metadata"], f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ}"
+        message = plain(event.message, MAX_TEXT)
+        log.info("%s/%s: %s: %s", metadata["namespace"], metadata["name"], event.reason, message)
+        body = {
+            "metadata": {
+                "generateName": f"{names.service_name(training_job)}-",
+                "namespace": metadata["namespace"],
+            },
+            "involvedObject": {
+                "apiVersion": f"{names.GROUP}/{names.VERSION}",
+                "kind": names.KIND,
+                **{field: metadata[field] for field in ("name", "namespace", "uid")},
+            },
+            "type": "Warning" if event.warning else "Normal",
+            "reason": event.reason,
+            "message": message,
+            "source": {"component": "piton"},
+            "firstTimestamp": now,
+            "lastTimestamp": now,
+            "count": 1,
+        }
+        try:
+            await self._api.create(EVENTS, body)
+        except ApiError as error:
+            log.warning("%s/%s: an Event was lost: %s", metadata["namespace"], event.reason, error)
+
+    async def _delete(self, kind: Kind, body: Object) -> None:
+        if ending := await self._api.delete(kind, body):
+            self._cache.put(kind, ending)
+        else:
+            self._cache.bury(kind, body["metadata"]["uid"])
+
+    async def _create(self, kind: Kind, key: Key, body: Object) -> None:
+        try:
+            self._cache.put(kind, await self._api.create(kind, body))
+        except ApiError as error:
+            if error.code != 409:
+                raise
+            await self._reread(kind, key, body["metadata"]["name"])
+
+    async def _launch(
+        self, key: Key, training_job: Object, number: int, *, has_service: bool
+    ) -> None:
+        job = build_job(training_job, number, self._defaults)
+        try:
+            await self._api.create(PODS, trial_pod(job), dryRun="All")
+            if Job(job).nodes > 1 and not Job(job).of_followers and not has_service:
+                await self._create(SERVICES, key, build_service(training_job))
+            await self._create(JOBS, key, job)
+        except ApiError as error:
+            if error.code in (0, 401, 409, 429):
+                raise
+            reason = next((r for text, r in REFUSAL_REASONS.items() if text in str(error)), None)
+            fallback = "InvalidTemplate" if error.code in (400, 422) else "Refused"
+            raise RefusedError(str(error), reason or fallback) from None

@@ -1,0 +1,143 @@
+"""The status of a TrainingJob. It is all the memory that the operator has."""
+
+from typing import Literal
+
+from pydantic import AwareDatetime, ConfigDict, Field
+
+from piton.config import Settings
+from piton_operator.names import Object
+
+Phase = Literal[
+    "Pending",
+    "Queued",
+    "Starting",
+    "WaitingForLock",
+    "WaitingForNodes",
+    "Restoring",
+    "Running",
+    "Finishing",
+    "Restarting",
+    "Suspended",
+    "Succeeded",
+    "Failed",
+]
+
+
+class Record(Settings):
+    # After a downgrade, the status may hold fields of a later release.
+    model_config = ConfigDict(extra="ignore")
+
+
+class Checkpoint(Record):
+    """A checkpoint in the bucket."""
+
+    id: str
+    """Its folder under checkpoints/ in the bucket."""
+
+    name: str
+    """The name under which the trainer saved it."""
+
+    step: int | None = None
+    """The training step, where the layout tells it."""
+
+    bytes: int = 0
+    """Its size."""
+
+    time: AwareDatetime
+    """When it was committed."""
+
+
+class EndedAttempt(Record):
+    """How an attempt ended."""
+
+    number: int
+    """Which attempt it was."""
+
+    reason: str
+    """The cause in one word, such as TrainerFailed or Disrupted."""
+
+    message: str
+    """The cause in full."""
+
+    time: AwareDatetime
+    """When the operator saw it end."""
+
+
+class Condition(Record):
+    """One aspect of the job's state."""
+
+    type: str
+    """Healthy, Warning, RunFinished, Succeeded or Failed."""
+
+    status: Literal["True", "False"]
+    """Whether it holds."""
+
+    reason: str
+    """The cause in one word."""
+
+    message: str = ""
+    """The cause in full."""
+
+    last_transition_time: AwareDatetime
+    """When the status last changed."""
+
+
+class JobStatus(Record):
+    """What the operator has seen and decided."""
+
+    phase: Phase = "Pending"
+    """Where the job stands. It ends at Succeeded, which means stored, or at Failed."""
+
+    message: str | None = None
+    """What the job is waiting for, or why it ended."""
+
+    observed_generation: int | None = None
+    """The version of the spec that the operator last read."""
+
+    attempt: int = 0
+    """The number of the latest attempt, from 1."""
+
+    job_name: str | None = None
+    """The batch Job that runs the latest attempt."""
+
+    restarts: int = 0
+    """How often the job was restarted, after failures and disruptions alike."""
+
+    failures: int = 0
+    """Failures since the last stored checkpoint. More than maxRestarts fail the job."""
+
+    last_attempt: EndedAttempt | None = None
+    """The latest attempt that ended."""
+
+    next_attempt_time: AwareDatetime | None = None
+    """The earliest time at which the next attempt starts."""
+
+    start_time: AwareDatetime | None = None
+    """When the first attempt was created."""
+
+    completion_time: AwareDatetime | None = None
+    """When the job succeeded or failed."""
+
+    last_checkpoint: Checkpoint | None = None
+    """The newest checkpoint in the bucket."""
+
+    restored_from: Checkpoint | None = None
+    """The checkpoint from which the latest attempt started."""
+
+    layout: str | None = None
+    """The checkpoint layout in use."""
+
+    pending_bytes: int | None = None
+    """Bytes on disk that are not yet stored."""
+
+    conditions: list[Condition] = Field([])
+    """Healthy is False, with the cause, while anything waits or fails."""
+
+    def condition(self, kind: str) -> Condition | None:
+        return next((item for item in self.conditions if item.type == kind), None)
+
+    def but(self, **changes: object) -> "JobStatus":
+        return self.model_copy(update=changes)
+
+    def as_object(self) -> Object:
+        return self.model_dump(mode="json", exclude_none=True)

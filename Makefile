@@ -14,6 +14,8 @@ install-torch = $(1) $(PIP) --no-deps torch==$(TORCH)+cpu 2>/dev/null || { $(1) 
 	$(1) -m uv pip install --no-deps --torch-backend cpu torch==$(TORCH); }
 
 export PATH := $(CURDIR)/.venv/bin:$(CURDIR)/.tools/bin:$(PATH)
+# Packages are installed without bytecode, so that only the modules in use are ever compiled.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: help demo cluster-demo test lint test-frameworks cluster-up cluster-down bench \
 	manifests dist tools clean

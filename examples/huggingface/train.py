@@ -51,7 +51,8 @@ def main():
     parser.add_argument("--steps", type=int, default=1000)
     parser.add_argument("--save-steps", type=int, default=100)
     options = parser.parse_args()
-    options.samples.mkdir(parents=True, exist_ok=True)
+    for directory in (options.output, options.samples):
+        directory.mkdir(parents=True, exist_ok=True)
 
     set_seed(0)
     size = {"n_positions": 9, "n_embd": 64, "n_layer": 2, "n_head": 4}

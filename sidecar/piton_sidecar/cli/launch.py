@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,7 +14,7 @@ from piton_sidecar.cli.options import validated
 from piton_sidecar.cli.workspace import local_holder, occupy, work_dir_for
 from piton_sidecar.engine.child import Supervisor, environment
 from piton_sidecar.engine.control import Control
-from piton_sidecar.engine.site import Site
+from piton_sidecar.engine.site import Role, Site
 from piton_sidecar.roles import make_role
 
 DEFAULT_PATIENCE = 60.0
@@ -70,6 +70,7 @@ def launch(
     place: Launch | None = None,
     lease: float = DEFAULT_LEASE,
     patience: float = DEFAULT_PATIENCE,
+    role: Callable[[Site, Control], Role] = make_role,
 ) -> int:
     """The command's exit status. A follower's checkpoint path is its state directory."""
     job, place = absolute(job), place or Launch()
@@ -90,4 +91,4 @@ def launch(
         if job.nodes > 1 and not following:
             variables |= {"PET_NNODES": str(job.nodes), "PET_NODE_RANK": str(rank)}
         control = Control(patience=patience)
-        return Supervisor(make_role(site, control), control).run(command, variables)
+        return Supervisor(role(site, control), control).run(command, variables)

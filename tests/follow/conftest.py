@@ -2,6 +2,7 @@ import pytest
 
 from piton.store import DirectoryStore
 from tests.follow.rig import Trainer, Watching
+from tests.mirror.commands import piton  # noqa: F401
 from tests.mirror.rig import Spy
 
 

@@ -1,6 +1,7 @@
 import pytest
 
 from piton.store import DirectoryStore
+from tests.mirror.commands import piton  # noqa: F401
 from tests.mirror.rig import Spy
 
 

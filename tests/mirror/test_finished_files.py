@@ -1,9 +1,7 @@
-import io
 import os
 import re
 import shutil
 import tracemalloc
-import zipfile
 from contextlib import suppress
 
 import pytest
@@ -13,13 +11,7 @@ from piton.store import DirectoryStore
 from piton_sidecar.disk.tree import scan
 from piton_sidecar.mirror import copy, launch, source, track
 from tests.mirror.rig import Rig
-
-
-def archive():
-    buffer = io.BytesIO()
-    with zipfile.ZipFile(buffer, "w") as file:
-        file.writestr("array", bytes(1000))
-    return buffer.getvalue()
+from tests.support.runs import archive
 
 
 def outage(method, key):
@@ -98,7 +90,7 @@ def test_any_legal_name_is_stored(store, tmp_path):
 
 def test_half_written_files_wait_and_never_pass_for_finished(spy, tmp_path):
     rig = Rig(spy, tmp_path)
-    rig.write("cut.npz", archive()[:500])
+    rig.write("cut.npz", archive(0)[:500])
     rig.write("cut.png", b"\x89PNG\r\n\x1a\n\0\0")
     rig.write("cut.json", b'{\n  "a": [1],\n')
     for name in ("a.png.tmp", "b.part", "staging.tmp/c.png", ".nfs00000000ab", "tmpab12cd34.png"):
@@ -116,10 +108,10 @@ def test_half_written_files_wait_and_never_pass_for_finished(spy, tmp_path):
 def test_a_file_is_stored_once_its_writer_closes_it(spy, tmp_path):
     rig = Rig(spy, tmp_path)
     with rig.open("a.npz") as file:
-        file.write(archive())
+        file.write(archive(0))
         rig.wait(100)
     rig.wait(6)
-    assert rig.plain() == {"a.npz": archive()}
+    assert rig.plain() == {"a.npz": archive(0)}
 
 
 def test_where_writers_cannot_be_seen_files_wait_longer(spy, tmp_path, monkeypatch):

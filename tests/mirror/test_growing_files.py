@@ -3,12 +3,14 @@ import random
 import shutil
 from contextlib import suppress
 from fnmatch import fnmatch
+from functools import partial
 
 import pytest
 
-from piton.errors import DamagedError, UnavailableError
+from piton.errors import AlreadyExistsError, DamagedError, UnavailableError
+from piton.store import DirectoryStore
 from piton.streams import Tail, read_stream
-from piton_sidecar.mirror import copy
+from piton_sidecar.mirror import copy, launch
 from tests.mirror.rig import Rig, event_record
 
 
@@ -222,3 +224,34 @@ def test_under_random_faults_a_follower_gets_each_line_once(spy, tmp_path, monke
     follow(rescan=True)
     assert list(got.values()) == [b"".join(lines)]
     assert (len(rig.objects()), rig.plain()) == (1, {"a.jsonl": b"".join(lines)})
+
+
+def test_a_put_that_lands_late_cannot_shorten_a_file(tmp_path):
+    late = []
+
+    class Slow(DirectoryStore):
+        def put(self, key, data, *, if_absent=False):
+            if key.endswith("a.jsonl") and not late:
+                late.append(partial(super().put, key, data, if_absent=if_absent))
+                raise UnavailableError("timed out")
+            super().put(key, data, if_absent=if_absent)
+
+    rig = Rig(Slow(tmp_path / "bucket"), tmp_path)
+    rig.write("a.jsonl", b"1\n")
+    with pytest.raises(UnavailableError):
+        rig.wait()
+    rig.write("a.jsonl", b"1\n2\n")
+    rig.sync(final=True)
+    with suppress(AlreadyExistsError):
+        late[0]()
+    assert rig.contents() == [("a.jsonl", b"1\n2\n")]
+
+
+def test_a_reader_that_fell_behind_the_head_misses_nothing(spy, tmp_path, monkeypatch):
+    monkeypatch.setattr(launch, "RECENT_OBJECTS", 2)
+    rig, tail = Rig(spy, tmp_path), Tail(spy)
+    for names in ("a", "bcdef"):
+        for name in names:
+            rig.write(name, b"\0")
+        rig.wait()
+        assert "".join(stream.path for stream in tail.poll()) == names

@@ -3,7 +3,7 @@
 import threading
 import time
 
-from piton.store import Scope, open_store
+from piton.store import CancelledError, Scope, open_store
 from piton_sidecar.engine.chores import Chore
 from piton_sidecar.engine.control import Control
 from piton_sidecar.engine.mirrors import Mirrors
@@ -42,7 +42,7 @@ class Following(Chore):
         delay = self.poll()
         finished_at = self._tracker.finished_at
         if finished_at is not None and time.monotonic() - finished_at >= self._linger:
-            self.control.dismiss()
+            self.control.stop_trainer()
         return delay
 
     def stop(self) -> None:
@@ -63,25 +63,14 @@ class Follower:
         self._mirrors: list[Chore] = []
 
     def start(self) -> None:
-        site, control, job = self._site, self._control, self._site.job
-        control.board.update(node_rank=site.rank, writer="absent")
-        site.make_directories()
-        include = job.checkpoints.include if job.checkpoints else []
-        self._shelf = Shelf(self.store, site.state_dir, include, share=site.open_permissions)
-        if not site.session().started:
-            inputs = [(item.url, site.local(item.path)) for item in job.inputs]
-            control.persist("inputs", lambda: fetch_inputs(job.storage, inputs))
-            tell_resume(site.state_dir, "fresh")
-        tracker = Tracker(self.store, self._shelf, site.state_dir, control.board)
-        self._following = Following(control, tracker, self._linger)
-        control.board.update(phase="Restoring")
-        self._await_first_checkpoint(tracker, self._following)
-        site.save_session("follower", started=True)
-        mirrors = Mirrors(site, control, self.store, origin=site.holder.token[:8])
-        self._mirrors = mirrors.of_directories()
-        for chore in (self._following, *self._mirrors):
-            chore.start()
-        control.board.update(phase="Running")
+        scope = Scope()
+        self._control.on_abort(scope.cancel)
+        try:
+            with scope.active():
+                self._start()
+        except CancelledError:
+            self._control.check()
+            raise
 
     def run(self) -> None:
         control, news = self._control, threading.Event()
@@ -108,6 +97,27 @@ class Follower:
             self._following.join(timeout=5)
         if self._shelf:
             self._shelf.close()
+
+    def _start(self) -> None:
+        site, control, job = self._site, self._control, self._site.job
+        control.board.update(node_rank=site.rank, writer="absent")
+        site.make_directories()
+        include = job.checkpoints.include if job.checkpoints else []
+        self._shelf = Shelf(self.store, site.state_dir, include, share=site.open_permissions)
+        if not site.session().started:
+            inputs = [(item.url, site.local(item.path)) for item in job.inputs]
+            control.persist("inputs", lambda: fetch_inputs(job.storage, inputs))
+            tell_resume(site.state_dir, "fresh")
+        tracker = Tracker(self.store, self._shelf, site.state_dir, control.board)
+        self._following = Following(control, tracker, self._linger)
+        control.board.update(phase="Restoring")
+        self._await_first_checkpoint(tracker, self._following)
+        site.save_session("follower", started=True)
+        mirrors = Mirrors(site, control, self.store, origin=site.holder.token[:8])
+        self._mirrors = mirrors.of_directories()
+        for chore in (self._following, *self._mirrors):
+            chore.start()
+        control.board.update(phase="Running")
 
     def _await_first_checkpoint(self, tracker: Tracker, following: Following) -> None:
         control = self._control

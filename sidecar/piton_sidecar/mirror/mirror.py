@@ -132,7 +132,8 @@ class Mirror:
     def _pass(self, now: float, urgency: Urgency) -> None:
         urgent = urgency != "routine"
         paths = [path for path in self._unsettled if urgent or self._tracks[path].due <= now]
-        paths.sort(key=lambda p: (self._tracks[p].signature.mtime_ns, rules.natural_order(p)))
+        paths.sort(key=rules.natural_order)
+        paths.sort(key=lambda path: self._tracks[path].signature.mtime_ns)
         faults: list[PitonError] = []
         try:
             with ThreadPoolExecutor(WORKERS, thread_name_prefix="mirror") as pool:
@@ -201,6 +202,8 @@ class Mirror:
                 self._drop(visit.path)
             elif track.done == track.signature and track.due == math.inf:
                 self._unsettled.discard(visit.path)
+                # Most files never change again. One that does is compared with the bucket.
+                track.copy, track.done = None, track.signature
                 notes.append((visit.path, Note(track.key or "", track.done)))
         if self._ledger.lines > 4 * len(self._tracks) + 10_000:
             kept = self._tracks.items()

@@ -99,6 +99,6 @@ def delete_after(facts: Facts) -> float:
     return PAUSE_SECONDS if facts.framing else 0.0
 
 
-def natural_order(path: str) -> list[str]:
+def natural_order(path: str) -> str:
     """Puts `sample_9` before `sample_10`. Files written in a burst share one mtime."""
-    return [part.zfill(20) if part.isdigit() else part for part in re.split(r"([0-9]+)", path)]
+    return re.sub(r"[0-9]+", lambda digits: digits[0].zfill(12), path)

@@ -29,7 +29,7 @@ class Track:
     key: str | None = None
     """None until the file is counted, and empty if it is left out."""
     copy: Copy | None = None
-    """None while only the key is known, from an earlier launch."""
+    """None while only the key is known: it is from an earlier launch, or the file was done."""
     done: Signature | None = None
     grow_at: float = 0.0
 

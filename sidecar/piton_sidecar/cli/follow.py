@@ -1,0 +1,61 @@
+"""`piton follow`."""
+
+from functools import partial
+
+import click
+
+from piton.config import Job
+from piton_sidecar.cli import options
+from piton_sidecar.cli.launch import Launch, launch
+from piton_sidecar.follow.role import LINGER_SECONDS, Follower
+
+
+@click.command()
+@click.argument("url")
+@click.argument("directory", metavar="DIR")
+@click.option("--include", multiple=True, metavar="GLOB", help="Receive only these. Repeatable.")
+@click.option("--samples", metavar="DIR", help="A directory of samples to mirror.")
+@click.option("--logs", metavar="DIR", help="A directory of logs to mirror.")
+@click.option(
+    "--node-rank",
+    type=click.IntRange(min=0),
+    default=0,
+    metavar="R",
+    help="Samples and logs go under follower-R. [0]",
+)
+@click.option(
+    "--linger",
+    type=click.FloatRange(min=0),
+    metavar="SECONDS",
+    help=f"How long the command may go on after the run has finished. [{LINGER_SECONDS:g}]",
+)
+@click.argument("command", nargs=-1)
+def command(
+    url: str,
+    directory: str,
+    include: tuple[str, ...],
+    samples: str | None,
+    logs: str | None,
+    node_rank: int,
+    linger: float | None,
+    command: tuple[str, ...],
+) -> int:
+    """Keep a run's newest checkpoint behind DIR/current, until the run has finished.
+
+    It takes no lock. A command, given after --, starts when the first checkpoint has arrived.
+
+    \b
+    Example:
+      piton follow s3://training/gpt model --include '*.safetensors' -- python serve.py
+    """
+    spec = {
+        "role": "Follower",
+        "storage": {"url": url},
+        "checkpoints": {"path": directory, "include": list(include)},
+        "samples": {"path": samples},
+        "logs": {"path": logs},
+    }
+    if linger is None:
+        linger = LINGER_SECONDS if command else 0
+    job = options.validated(Job, options.given(spec))
+    return launch(job, command, place=Launch(rank=node_rank), role=partial(Follower, linger=linger))

@@ -5,6 +5,7 @@ with Minio() as minio:
     subprocess.run(["piton", "ls", url], env=os.environ | minio.env)
 """
 
+import json
 import os
 import secrets
 import shutil
@@ -154,6 +155,30 @@ class Minio(Server):
             "MINIO_UPDATE": "off",
             "MINIO_CI_CD": "on",
         } | self._settings
+
+
+class Seaweed(Server):
+    def _command(self):
+        keys = {"accessKey": self.access_key, "secretKey": self.secret_key}
+        identity = {"name": "test", "credentials": [keys], "actions": ["Admin", "Read", "Write"]}
+        (self.directory / "s3.json").write_text(json.dumps({"identities": [identity]}))
+        names = [
+            f"{part}.port{kind}" for part in ("master", "volume", "filer") for kind in ("", ".grpc")
+        ]
+        names.append("s3.port.grpc")
+        ports = dict(zip(names, free_ports(len(names)), strict=True)) | {"s3.port": self.port}
+        flags = (
+            "-dir=. -ip=127.0.0.1 -ip.bind=127.0.0.1 -s3 -s3.ip.bind=127.0.0.1 -s3.config=s3.json "
+            "-s3.port.iceberg=0 -s3.localSocket=s3.sock -filer.localSocket=filer.sock "
+            "-master.telemetry=false -master.peers=none -master.volumeSizeLimitMB=256 "
+            "-volume.max=100 -volume.minFreeSpace=0"
+        )
+        return [
+            tool("weed"),
+            "server",
+            *flags.split(),
+            *(f"-{n}={p}" for n, p in ports.items()),
+        ], {}
 
 
 def _make_certificates(directory):

@@ -3,7 +3,7 @@
 import io
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from piton.errors import ConfigError, DamagedError
@@ -38,6 +38,8 @@ class ObjectInfo:
     """Opaque; it changes when the object does."""
     modified: float
     """Seconds since 1970, by the store's clock."""
+    transferred: bool = field(default=False, compare=False)
+    """`stat` knows that a Transfer wrote it, and that no other tool has written over it."""
 
 
 @dataclass(slots=True)
@@ -57,7 +59,7 @@ class Multipart(ABC):
     def put(self, index: int, body: Body) -> None:
         """Write a part. The first has index 0."""
 
-    def copy(self, index: int, source: "Store", key: str, size: int) -> None:
+    def copy(self, index: int, source: "Store", info: ObjectInfo, size: int) -> None:
         """Take a part from the same place in another object. See `Store.copies_from`."""
         raise NotImplementedError
 
@@ -140,7 +142,10 @@ class Store(ABC):
         """Objects whose key starts with `prefix` and sorts above `after`, by UTF-8 bytes."""
 
     def children(self, prefix: str = "") -> Iterator[str]:
-        """Names directly below `prefix`, which is empty or ends in `/`. Folders end in `/`."""
+        """Names directly below `prefix`, which is empty or ends in `/`. Folders end in `/`.
+
+        SeaweedFS goes on showing a folder for a while after its last object is deleted.
+        """
         names = (info.key.removeprefix(prefix).partition("/") for info in self.list(prefix))
         return iter(dict.fromkeys(name + slash for name, slash, _ in names if name))
 
@@ -164,6 +169,6 @@ class Store(ABC):
         """Whether `copy` and `Multipart.copy` can read `source` inside the server."""
         return False
 
-    def copy(self, key: str, source: "Store", source_key: str) -> None:
-        """Copy an object of up to 5 GiB to `key`. See `copies_from`."""
+    def copy(self, key: str, source: "Store", info: ObjectInfo) -> None:
+        """Copy this version of an object of up to 5 GiB to `key`. See `copies_from`."""
         raise NotImplementedError

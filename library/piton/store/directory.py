@@ -35,7 +35,7 @@ class DirectoryStore(Store):
         self, key: str, *, start: int = 0, length: int | None = None, etag: str | None = None
     ) -> io.RawIOBase:
         path = self._path(key)
-        with finding(path):
+        with finding(path, self._root):
             descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
             reader = FileReader(path, descriptor, start, length)
             info = _info(key, os.fstat(descriptor))
@@ -45,7 +45,7 @@ class DirectoryStore(Store):
 
     def stat(self, key: str) -> ObjectInfo:
         path = self._path(key)
-        with finding(path):
+        with finding(path, self._root):
             return _info(key, path.stat())
 
     def list(
@@ -112,7 +112,7 @@ class DirectoryStore(Store):
         """In the order of keys, which is why a folder is sorted with its slash."""
         path = self._root / folder
         with translating("list", path), suppress(FileNotFoundError):
-            if folder and not path.is_dir():
+            if not path.is_dir() and self._root.is_dir():
                 return []
             with os.scandir(path) as entries:
                 return sorted(

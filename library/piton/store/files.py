@@ -42,11 +42,13 @@ def translating(action: str, path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def finding(path: Path) -> Iterator[None]:
+def finding(path: Path, root: Path) -> Iterator[None]:
     with translating("read", path):
         try:
             yield
         except (FileNotFoundError, NotADirectoryError):
+            with suppress(FileNotFoundError):
+                os.stat(f"{root}/.")  # A file in the root's place is no empty store.
             raise NotFoundError(f"{path} does not exist") from None
 
 

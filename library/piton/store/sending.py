@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from piton.errors import StoreError, UnavailableError
-from piton.store.base import Multipart, Store
+from piton.store.base import Multipart, ObjectInfo, Store
 from piton.store.body import Body
 from piton.store.content import Content, Stored, Upload, part_size_for, part_sizes
 from piton.store.local import LocalFile
@@ -26,7 +26,8 @@ class Sending(ABC):
         self._parts_left = len(self._sizes)
         self._multipart: Multipart | None = None
         self._lock = threading.Lock()
-        self._can_copy: bool | None = None
+        self._looked = False
+        self._original: ObjectInfo | None = None
 
     def tasks(self) -> Iterator[Task]:
         for index, size in enumerate(self._sizes):
@@ -63,21 +64,28 @@ class Sending(ABC):
         if self._size < _WORTH_COPYING or not self._store.copies_from(source):
             return False
         try:
-            with self._lock:
-                if self._can_copy is None:
-                    self._can_copy = source.stat(stored.key).size == stored.content.size
-            if not self._can_copy:
+            if not (info := self._find_original(source, stored)):
                 return False
             if len(self._sizes) == 1:
-                self._store.copy(self._key, source, stored.key)
+                self._store.copy(self._key, source, info)
             else:
-                self._begin().copy(index, source, stored.key, self._sizes[index])
+                self._begin().copy(index, source, info, self._sizes[index])
         except UnavailableError:
             raise
         except StoreError:
-            self._can_copy = False
+            self._original = None
             return False
         return True
+
+    def _find_original(self, source: Store, stored: Stored) -> ObjectInfo | None:
+        """A copy reads no byte, so it would carry damage into every later checkpoint."""
+        with self._lock:
+            if not self._looked:
+                self._looked = True
+                info = source.stat(stored.key)
+                if info.transferred and info.size == stored.content.size:
+                    self._original = info
+            return self._original
 
 
 class SendingFile(Sending):

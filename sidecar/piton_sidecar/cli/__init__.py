@@ -22,6 +22,7 @@ COMMANDS = (
     "prune",
     "rollback",
     "adopt",
+    "doctor",
 )
 
 

@@ -24,6 +24,7 @@ from piton.store.s3.replies import CHECKSUM_MISMATCH, Refusal, parse_xml, printa
 _CHECKSUM = "x-amz-checksum-crc32c"
 _EMPTY_SHA256 = hashlib.sha256().hexdigest()
 _MAX_REPLY_BYTES = 32 * 2**20
+_FIRST_PAUSE_SECONDS = 0.1
 _PATIENCE_SECONDS = 60.0
 """No new attempt starts this long after the first failure."""
 
@@ -71,7 +72,8 @@ class Backoff:
         if self._failures >= self._attempts or time.monotonic() - self._since > _PATIENCE_SECONDS:
             return False
         self._client.pool.counters.retries += 1
-        scope.sleep(max(at_least, min(0.05 * 2**self._failures, 5.0) * _jitter.uniform(0.5, 1)))
+        pause = min(_FIRST_PAUSE_SECONDS * 2 ** (self._failures - 1), 5.0)
+        scope.sleep(max(at_least, pause * _jitter.uniform(0.5, 1)))
         return True
 
 
@@ -178,44 +180,41 @@ class Client:
 
     def _attempt(self, request: Request, address: Address, headers: Mapping[str, str]) -> Reply:
         target = address.path(request.key) + ("?" + _query(request) if request.query else "")
-        while True:
-            connection = self.pool.take(address.origin)
-            try:
-                return self._exchange(connection, request, target, headers)
-            except BaseException as error:
-                connection.release()
-                if not (connection.idle_since and isinstance(error, ConnectionError)):
-                    raise
-            # The server closed this connection while it lay idle, and probably its fellows too.
-            current_scope().check()
-            self.pool.drop_idle(address.origin)
-            self.pool.counters.retries += 1
-            request.doubtful = True
+        connection = self.pool.take(address.origin)
+        try:
+            return self._exchange(connection, request, target, headers)
+        except ConnectionError:
+            if not connection.idle_since:
+                raise
+        # The server closed this connection while it lay idle, and probably its fellows too.
+        current_scope().check()
+        self.pool.drop_idle(address.origin)
+        self.pool.counters.retries += 1
+        request.doubtful = True
+        return self._exchange(self.pool.take(address.origin), request, target, headers)
 
     def _exchange(
         self, connection: Connection, request: Request, target: str, headers: Mapping[str, str]
     ) -> Reply:
         # A retry reads the file with care, to tell a changed file from a faulty network.
         direct = self.checksums == "verified" and _CHECKSUM in headers and not request.doubtful
-        response = connection.send(request.method, target, headers, request.body, direct)
-        answered = {name.lower(): value for name, value in response.getheaders()}
-        reply = Reply(response.status, answered, _NO_DOCUMENT, connection)
-        good = 200 <= reply.status < 300
-        if good and request.expect == "stream" and "etag" in answered:
-            return reply
-        root = parse_xml(data) if (data := _read_all(connection, response.length)) else None
-        # A copy or a completion that fails late does so inside a reply that began with 200.
-        if not good or (root is not None and root.tag == "Error"):
-            raise Refusal.parse(reply.status, answered, root)
-        if root is not None and root.tag == request.expect:
-            reply.document = root
-        elif request.expect != "nothing" and (request.expect != "etag" or "etag" not in answered):
-            if not data.strip() and request.expect[0].isupper():
-                raise ConnectionAbortedError("the reply ended before its result")
-            raise Refusal(reply.status, message="not an S3 reply")
-        if _CHECKSUM in headers and answered.get(_CHECKSUM) == headers[_CHECKSUM]:
-            self.checksums = "verified"
+        try:
+            response = connection.send(request.method, target, headers, request.body, direct)
+            reply = Reply(response.status, response.headers, _NO_DOCUMENT, connection)
+            if (
+                request.expect == "stream"
+                and reply.status in (200, 206)
+                and "etag" in reply.headers
+            ):
+                return reply
+            data = b"" if response.finished else _read_all(connection)
+        except BaseException:
+            connection.release()
+            raise
         connection.release()
+        _judge(request, reply, data)
+        if _CHECKSUM in headers and reply.headers.get(_CHECKSUM) == headers[_CHECKSUM]:
+            self.checksums = "verified"
         return reply
 
     def _correct(
@@ -250,6 +249,20 @@ class Client:
 _NO_DOCUMENT = Element("")
 
 
+def _judge(request: Request, reply: Reply, data: bytes) -> None:
+    """Raise a Refusal unless the reply is what the request expects."""
+    root = parse_xml(data) if data else None
+    # A copy or a completion that fails late does so inside a reply that began with 200.
+    if not 200 <= reply.status < 300 or (root is not None and root.tag == "Error"):
+        raise Refusal.parse(reply.status, reply.headers, root)
+    if root is not None and root.tag == request.expect:
+        reply.document = root
+    elif request.expect.endswith("Result") and not data.strip():
+        raise Refusal(reply.status, "IncompleteBody", "the reply ended before its result")
+    elif request.expect != "nothing" and not (request.expect == "etag" and "etag" in reply.headers):
+        raise Refusal(reply.status, message="not an S3 reply")
+
+
 def http_time(text: str) -> float:
     try:
         return parsedate_to_datetime(text).timestamp()
@@ -265,9 +278,7 @@ def _query(request: Request) -> str:
     return "&".join(f"{name}={quote(value, safe='')}" for name, value in request.query.items())
 
 
-def _read_all(connection: Connection, length: int | None) -> bytes:
-    if length == 0:
-        return b""
+def _read_all(connection: Connection) -> bytes:
     data, buffer = bytearray(), memoryview(bytearray(16 * 1024))
     while count := connection.readinto(buffer):
         data += buffer[:count]

@@ -7,6 +7,7 @@ import socket
 import ssl
 import threading
 import time
+import weakref
 from collections import deque
 from collections.abc import Mapping
 from contextlib import suppress
@@ -16,11 +17,14 @@ from urllib.parse import SplitResult, unquote, urlsplit
 from piton.errors import ChangedError, ConfigError
 from piton.store.base import Counters
 from piton.store.body import CHUNK, Body
-from piton.store.cancel import current_scope
+from piton.store.cancel import Scope, current_scope
 from piton.store.s3.address import is_loopback
 from piton.store.s3.profile import variable
+from piton.store.s3.wire import Response, request_head
 
 NETWORK_ERRORS = (OSError, http.client.HTTPException)
+_BUFFER = 32 * 1024
+"""Takes in a small object together with its headers."""
 _CONNECT_SECONDS = 10.0
 _IDLE_SECONDS = 15.0
 """Below the time after which S3 closes an idle connection, or a NAT silently forgets one."""
@@ -61,13 +65,13 @@ class Pool:
     def __del__(self) -> None:
         for idle in self._idle.values():
             for connection in idle:
-                connection.http.close()
+                connection.close()
 
     def take(self, origin: SplitResult) -> "Connection":
         idle = self._idle.setdefault(origin, deque())
         with suppress(IndexError):
             while time.monotonic() - (connection := idle.pop()).idle_since > _IDLE_SECONDS:
-                connection.http.close()
+                connection.close()
             return connection
         return self._connect(origin)
 
@@ -78,7 +82,7 @@ class Pool:
     def drop_idle(self, origin: SplitResult) -> None:
         with suppress(IndexError):
             while True:
-                self._idle[origin].pop().http.close()
+                self._idle[origin].pop().close()
 
     def _connect(self, origin: SplitResult) -> "Connection":
         proxy = _proxy_for(origin, self._proxy)
@@ -99,90 +103,88 @@ class Pool:
             link.close()
             raise
         link.sock.settimeout(self.timeout)
-        return Connection(self, origin, link, proxy if origin.scheme == "http" else None)
+        return Connection(self, origin, link.sock, proxy if origin.scheme == "http" else None)
 
 
 class Connection:
     """Carries one exchange at a time: `send`, then reads, then `release`."""
 
     def __init__(
-        self,
-        pool: Pool,
-        origin: SplitResult,
-        link: http.client.HTTPConnection,
-        proxy: SplitResult | None,
+        self, pool: Pool, origin: SplitResult, sock: socket.socket, proxy: SplitResult | None
     ) -> None:
-        self.origin, self.http, self.idle_since = origin, link, 0.0
-        self._pool, self._proxy = pool, proxy
-        self._socket: socket.socket = link.sock
-        self._scope = current_scope()
-        self._response: http.client.HTTPResponse | None = None
+        self.origin, self.idle_since = origin, 0.0
+        # Not the pool itself: that cycle would keep the sockets of a dropped store open.
+        self._counters, self._pace, self._pool = pool.counters, pool.pace, weakref.ref(pool)
+        self._socket, self._proxy = sock, proxy
+        self._stream = sock.makefile("rb", buffering=_BUFFER)
+        self._scope: Scope | None = None
+        self._response: Response | None = None
         self._reusable = False
 
     def send(
         self, method: str, target: str, headers: Mapping[str, str], body: Body | None, direct: bool
-    ) -> http.client.HTTPResponse:
+    ) -> Response:
         """With `direct`, the kernel may send a body straight from its file."""
-        self._scope, self._response, self._reusable = current_scope(), None, True
+        self._scope, self._reusable = current_scope(), True
         self._scope.watch(self._socket)
-        self._pool.counters.requests += 1
+        self._counters.requests += 1
         if self._proxy:
             target = f"http://{self.origin.netloc}{target}"
             headers = {**headers, **_proxy_headers(self._proxy)}
-        self.http.putrequest(method, target, skip_host=True)
-        for name, value in headers.items():
-            self.http.putheader(name, value)
+        head = request_head(method, target, headers)
         try:
-            self.http.endheaders()
-            if body:
-                self._send_body(body, direct)
+            if not body or not body.size:
+                self._socket.sendall(head)
+            elif direct and body.file and not self._pace and self.origin.scheme == "http":
+                self._send_file(head, *body.file, body.size)
+            else:
+                self._send_chunks(head, body)
         except (ConnectionError, ssl.SSLEOFError):
             # A server that refuses a request hangs up on its body, and its reply says why.
             self._reusable = False
-        self._response = self.http.getresponse()
+        self._response = Response(self._stream, method)
         return self._response
 
     def readinto(self, view: memoryview) -> int:
         assert self._response
-        pace = self._pool.pace
-        count = self._response.readinto(view[: pace.step] if pace else view)
-        if not count and self._response.length:
-            raise http.client.IncompleteRead(b"", self._response.length)
-        self._pool.counters.bytes_received += count
-        if pace:
-            pace.wait(count)
+        count = self._response.readinto(view[: self._pace.step] if self._pace else view)
+        self._counters.bytes_received += count
+        if self._pace:
+            self._pace.wait(count)
         return count
 
     def release(self) -> None:
-        self._scope.unwatch(self._socket)
-        response, self._response = self._response, None
-        finished = response and (response.length == 0 or (response.chunked and response.isclosed()))
-        if response:
-            response.close()
-        if finished and self._reusable and self.http.sock:
-            self._pool.give_back(self)
+        if self._scope:
+            self._scope.unwatch(self._socket)
+        response, self._response, pool = self._response, None, self._pool()
+        if pool and self._reusable and response and response.leaves_connection_usable:
+            pool.give_back(self)
         else:
-            self.http.close()
+            self.close()
 
-    def _send_body(self, body: Body, direct: bool) -> None:
-        pace, counters = self._pool.pace, self._pool.counters
-        if direct and body.file and not pace and self.origin.scheme == "http":
-            descriptor, offset = body.file
-            with open(descriptor, "rb", buffering=0, closefd=False) as file:
-                sent = self._socket.sendfile(file, offset, body.size)
-            counters.bytes_sent += sent
-            if sent < body.size:
-                raise ChangedError("a file shrank while it was being sent")
-            return
+    def close(self) -> None:
+        self._stream.close()
+        self._socket.close()
+
+    def _send_file(self, head: bytes, descriptor: int, offset: int, size: int) -> None:
+        self._socket.sendall(head)
+        with open(descriptor, "rb", buffering=0, closefd=False) as file:
+            sent = self._socket.sendfile(file, offset, size)
+        self._counters.bytes_sent += sent
+        if sent < size:
+            raise ChangedError("a file shrank while it was being sent")
+
+    def _send_chunks(self, head: bytes, body: Body) -> None:
         # The timeout covers a whole sendall, so a large one would fail on a slow link.
-        step = pace.step if pace else CHUNK
+        step = self._pace.step if self._pace else CHUNK
         for chunk in body.chunks():
             for start in range(0, len(chunk), step):
                 piece = memoryview(chunk)[start : start + step]
-                if pace:
-                    pace.wait(len(piece))
-                self._socket.sendall(piece)
-                counters.bytes_sent += len(piece)
+                if self._pace:
+                    self._pace.wait(len(piece))
+                self._socket.sendall(head + piece if head else piece)
+                self._counters.bytes_sent += len(piece)
+                head = b""
 
 
 def _tls_context(verify: bool | str) -> ssl.SSLContext:

@@ -89,15 +89,21 @@ class CredentialChain:
 
     def _ask(self, source: str, endpoint: str | None, *, timeout: float) -> Credentials:
         import urllib3
-        from minio.credentials import IamAwsProvider
+        from minio.credentials.providers import IamAwsProvider
 
+        # urllib3 would log a retry after a network fault with its URL, which holds the token.
         retries = urllib3.Retry(
-            total=2, allowed_methods=None, status_forcelist=(429, 500, 502, 503, 504)
+            total=2,
+            connect=0,
+            read=0,
+            other=0,
+            allowed_methods=None,
+            status_forcelist=(429, 500, 502, 503, 504),
         )
         pool = urllib3.PoolManager(
             timeout=timeout, retries=retries, ca_certs=variable("AWS_CA_BUNDLE")
         )
-        # The provider's errors quote its URL, which holds the token. None of them is passed on.
+        # The provider's errors quote that URL too, so none of them is passed on.
         try:
             with pool:
                 found = IamAwsProvider(

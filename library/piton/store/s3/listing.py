@@ -40,7 +40,9 @@ def list_objects(
 
 def list_uploads(client: Client, key: str) -> Iterator[str]:
     """The ids of the uploads to exactly this key. MinIO cannot list them by a shorter prefix."""
-    query = {"uploads": "", "prefix": key, "encoding-type": "url"}
+    query = {"uploads": "", "prefix": key}
+    if not key.isprintable():  # Only then, since SeaweedFS encodes without saying so.
+        query["encoding-type"] = "url"
     while True:
         page = client.call(
             Request(

@@ -6,13 +6,13 @@ from contextlib import suppress
 from html import escape
 
 from piton.errors import PitonError
-from piton.store.base import Multipart, Store
+from piton.store.base import Multipart, ObjectInfo, Store
 from piton.store.body import Body
 from piton.store.s3.client import Client, Request
 from piton.store.s3.replies import Refusal
 
-_MARK = "x-amz-meta-piton-upload"
-"""Tells this upload's object from any other at the key, when the reply to Complete is lost."""
+MARK = "x-amz-meta-piton-upload"
+"""On every object of a Transfer. In a multipart upload it is unique, which settles a lost reply."""
 
 
 class S3Multipart(Multipart):
@@ -22,13 +22,13 @@ class S3Multipart(Multipart):
         key: str,
         part_size: int,
         headers: Mapping[str, str],
-        copy_source: Callable[[Store, str], str],
+        copy_source: Callable[[Store, ObjectInfo], dict[str, str]],
     ) -> None:
         self._client, self._key, self._part_size = client, key, part_size
         self._copy_source = copy_source
         self._mark = secrets.token_hex(8)
         self._etags: dict[int, str] = {}
-        headers = {**headers, _MARK: self._mark}
+        headers = {**headers, MARK: self._mark}
         request = Request(
             "write", "POST", key, {"uploads": ""}, headers, expect="InitiateMultipartUploadResult"
         )
@@ -38,10 +38,10 @@ class S3Multipart(Multipart):
         request = Request("write", "PUT", self._key, self._part(index), body=body, expect="etag")
         self._etags[index] = self._client.call(request).headers["etag"]
 
-    def copy(self, index: int, source: Store, key: str, size: int) -> None:
+    def copy(self, index: int, source: Store, info: ObjectInfo, size: int) -> None:
         start = index * self._part_size
         headers = {
-            "x-amz-copy-source": self._copy_source(source, key),
+            **self._copy_source(source, info),
             "x-amz-copy-source-range": f"bytes={start}-{start + size - 1}",
         }
         request = Request(
@@ -84,4 +84,4 @@ class S3Multipart(Multipart):
             reply = self._client.call(Request("read", "HEAD", self._key, handled=(404,)))
         except Refusal:
             return False
-        return reply.headers.get(_MARK) == self._mark
+        return reply.headers.get(MARK) == self._mark

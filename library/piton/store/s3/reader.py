@@ -1,6 +1,7 @@
 """The body of an object, as a stream that outlives its connections."""
 
 import io
+from collections.abc import Mapping
 from typing import Any
 
 from piton.errors import ChangedError, NotFoundError, StoreError
@@ -76,13 +77,15 @@ class ObjectReader(io.RawIOBase):
             return
         self._connection = reply.connection
         try:
-            self._accept(reply.status, dict(reply.headers))
+            self._accept(reply.status, reply.headers)
         except BaseException:
             self._release()
             raise
 
-    def _accept(self, status: int, headers: dict[str, str]) -> None:
+    def _accept(self, status: int, headers: Mapping[str, str]) -> None:
         etag = headers["etag"].strip('"')
+        if not etag and headers.get("content-length") == "0":  # How SeaweedFS answers for a folder.
+            raise NotFoundError(f"{self._url()} is a folder, not an object")
         if self._etag not in (None, etag):  # Not every store honours If-Match.
             raise self._changed()
         self._etag = etag

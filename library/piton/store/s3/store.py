@@ -30,7 +30,7 @@ from piton.store.s3.client import Client, Request, http_time
 from piton.store.s3.connections import Pool
 from piton.store.s3.credentials import CredentialChain, Credentials
 from piton.store.s3.listing import list_objects, list_uploads
-from piton.store.s3.multipart import S3Multipart
+from piton.store.s3.multipart import MARK, S3Multipart
 from piton.store.s3.profile import read_profile, variable
 from piton.store.s3.reader import ObjectReader
 from piton.store.s3.replies import Refusal
@@ -106,11 +106,8 @@ class S3Store(Store):
         return self._clients[pid]
 
     def put(self, key: str, data: bytes, *, if_absent: bool = False) -> None:
-        if not if_absent:
-            return self.put_body(key, Body.of(data))
-        request = self._put_request(key, Body.of(data))
-        request.headers = {**request.headers, "if-none-match": "*"}
-        request.handled = (412, 501)
+        request = self._put_request(key, Body.of(data), {"if-none-match": "*"} if if_absent else {})
+        request.handled = (412, 501) if if_absent else ()
         try:
             self.client.call(request)
         except Refusal as refusal:
@@ -119,10 +116,9 @@ class S3Store(Store):
                 raise UnfencedStoreError(f"put-if-absent is rejected: {error}; {REMEDY}") from None
             if not (request.doubtful and self._holds(key, data)):
                 raise AlreadyExistsError(f"{self.url}/{key} already exists") from None
-        return None
 
     def put_body(self, key: str, body: Body) -> None:
-        self.client.call(self._put_request(key, body))
+        self.client.call(self._put_request(key, body, {MARK: "whole"}))
 
     def multipart(self, key: str, part_size: int) -> Multipart:
         return S3Multipart(self.client, self._full(key), part_size, self._put_headers, _copy_source)
@@ -130,8 +126,8 @@ class S3Store(Store):
     def copies_from(self, source: Store) -> bool:
         return isinstance(source, S3Store) and source._address.endpoint == self._address.endpoint
 
-    def copy(self, key: str, source: Store, source_key: str) -> None:
-        headers = {**self._put_headers, "x-amz-copy-source": _copy_source(source, source_key)}
+    def copy(self, key: str, source: Store, info: ObjectInfo) -> None:
+        headers = self._put_headers | _copy_source(source, info)
         self.client.call(
             Request("copy to", "PUT", self._full(key), headers=headers, expect="CopyObjectResult")
         )
@@ -153,7 +149,9 @@ class S3Store(Store):
         if not (size := size.rpartition("/")[2]).isdecimal():
             raise StoreError(f"cannot read {self.url}/{key}: the reply does not give its size")
         modified = http_time(reply.headers.get("last-modified", ""))
-        return ObjectInfo(key, int(size), reply.headers["etag"].strip('"'), modified)
+        return ObjectInfo(
+            key, int(size), reply.headers["etag"].strip('"'), modified, MARK in reply.headers
+        )
 
     def list(
         self, prefix: str = "", *, after: str = "", limit: int | None = None
@@ -177,8 +175,9 @@ class S3Store(Store):
     def delete(self, keys: Iterable[str]) -> None:
         remaining = map(self._full, keys)
         while batch := list(islice(remaining, _DELETE_BATCH)):
-            # XML cannot carry control characters. What a batch leaves is retried one by one.
-            plain = [key for key in batch if key.isprintable()]
+            # XML cannot carry control characters, and SeaweedFS's batches miss a backslash.
+            # Those keys, and any that a batch leaves, go one by one.
+            plain = [key for key in batch if key.isprintable() and "\\" not in key]
             deleted = self._delete_batch(plain) if len(plain) > 1 else set()
             for key in batch:
                 if key not in deleted:
@@ -203,8 +202,10 @@ class S3Store(Store):
         full = self._prefix + check_key(key)
         return check_key(full) if len(full) > 256 else full
 
-    def _put_request(self, key: str, body: Body) -> Request:
-        return Request("write", "PUT", self._full(key), {}, self._put_headers, body, "etag")
+    def _put_request(self, key: str, body: Body, headers: dict[str, str]) -> Request:
+        return Request(
+            "write", "PUT", self._full(key), {}, self._put_headers | headers, body, "etag"
+        )
 
     def _holds(self, key: str, data: bytes) -> bool:
         with self.open(key, length=len(data) + 1) as stream:
@@ -231,9 +232,12 @@ class S3Store(Store):
         return {item.findtext("Key", "") for item in result.iterfind("Deleted")}
 
 
-def _copy_source(source: Store, key: str) -> str:
+def _copy_source(source: Store, info: ObjectInfo) -> dict[str, str]:
     assert isinstance(source, S3Store)
-    return quote(f"/{source._address.bucket}/{source._full(key)}")
+    return {
+        "x-amz-copy-source": quote(f"/{source._address.bucket}/{source._full(info.key)}"),
+        "x-amz-copy-source-if-match": f'"{info.etag}"',
+    }
 
 
 def _s3_url(url: str) -> str:

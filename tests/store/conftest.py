@@ -1,0 +1,48 @@
+import pytest
+
+from piton.store import DirectoryStore
+from piton.store.s3 import client
+from tests.support.servers import Minio, Seaweed
+
+
+@pytest.fixture(scope="package")
+def seaweed():
+    with Seaweed() as server:
+        yield server
+
+
+@pytest.fixture(params=["directory", "minio", "seaweed"])
+def any_store(request, tmp_path_factory):
+    if request.param == "directory":
+        return DirectoryStore(tmp_path_factory.mktemp("store") / "run")
+    server = request.getfixturevalue(request.param)
+    # SeaweedFS gives each bucket volumes of its own, so the tests share one.
+    bucket = "ready" if request.param == "seaweed" else server.make_bucket()
+    return server.store(f"s3://{bucket}/{tmp_path_factory.mktemp('run').name}")
+
+
+@pytest.fixture
+def on_seaweed(request):
+    return request.node.callspec.params["any_store"] == "seaweed"
+
+
+@pytest.fixture
+def faulty(proxy, s3_url):
+    """A store behind the proxy."""
+    return proxy.store(s3_url)
+
+
+@pytest.fixture(scope="package")
+def secure_minio():
+    """TLS with a private CA, a KMS key, and a region of its own."""
+    settings = {
+        "MINIO_KMS_SECRET_KEY": "test-key:" + "A" * 43 + "=",
+        "MINIO_SITE_REGION": "eu-west-3",
+    }
+    with Minio(tls=True, settings=settings) as server:
+        yield server
+
+
+@pytest.fixture(autouse=True)
+def _short_backoff(monkeypatch):
+    monkeypatch.setattr(client, "_FIRST_PAUSE_SECONDS", 0.001)

@@ -61,8 +61,8 @@ async def operate(options: Options, sidecar: dict[str, Any]) -> None:
     settings = make_settings(options)
     api = Api(options.kubeconfig, settings)
     try:
-        image = sidecar["image"] or await own_image(api)
-        controller = Controller(api, options, SidecarDefaults(**sidecar | {"image": image}))
+        sidecar["image"] = sidecar["image"] or await own_image(api)
+        controller = Controller(api, options, SidecarDefaults(**sidecar))
         gc.freeze()  # Full collections would otherwise walk every module, and stall the webhook.
         await controller.first_sync()
         log.info("Serving %s", ", ".join(options.namespaces) or "all namespaces")

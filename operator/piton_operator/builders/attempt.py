@@ -151,7 +151,9 @@ def _add_rendezvous(template: Object, spec: Spec, job: str, service: str) -> Non
         values["PET_NPROC_PER_NODE"] = gpus
     # torchrun would kill its workers 30 s after SIGTERM, in the middle of a last save.
     values["TORCH_ELASTIC_SHUTDOWN_TIMEOUT"] = pod_spec["terminationGracePeriodSeconds"]
-    variables = [{"name": name, "value": str(value)} for name, value in values.items()]
+    variables: list[Object] = [
+        {"name": name, "value": str(value)} for name, value in values.items()
+    ]
     variables.append({"name": "PET_NODE_RANK", **INDEX})
     if spec.nodes > 1:
         if {"hostname", "subdomain"} & pod_spec.keys():

@@ -4,7 +4,7 @@ import copy
 from dataclasses import dataclass
 
 from piton_operator import names
-from piton_operator.build import containers
+from piton_operator.builders import containers
 from piton_operator.builders.containers import SidecarDefaults, from_field, literal
 from piton_operator.builders.volumes import (
     OWN_ROOT,

@@ -1,6 +1,7 @@
 """The few requests that the operator makes of the API server. kopf does the watching."""
 
 import asyncio
+import functools
 import json
 import os
 import time
@@ -59,7 +60,7 @@ def login(kubeconfig: str | None, settings: kopf.OperatorSettings) -> kopf.Conne
 
 class Api:
     def __init__(self, kubeconfig: str | None, settings: kopf.OperatorSettings) -> None:
-        self._login = lambda: login(kubeconfig, settings)
+        self._login = functools.partial(login, kubeconfig, settings)
         self._info, self._logged_in = self._login(), time.monotonic()
         connector = aiohttp.TCPConnector(ssl=self._info.as_ssl_context())
         self._session = aiohttp.ClientSession(connector=connector, timeout=TIMEOUT)
@@ -99,7 +100,7 @@ class Api:
     async def list(self, kind: Kind, namespace: str | None, selector: str) -> AsyncIterator[Object]:
         params = {"limit": str(PAGE_SIZE), "labelSelector": selector}
         while True:
-            page = await self.request("GET", kind.path(namespace), **params)
+            page = await self.request("GET", kind.path(namespace), None, **params)
             for item in page["items"]:
                 yield item
             if not page["metadata"].get("continue"):

@@ -34,8 +34,8 @@ def make_settings(options: Options) -> kopf.OperatorSettings:
     settings.watching.chunk_size = PAGE_SIZE
     for kind in KINDS:
         if kind != TRAINING_JOBS:
-            settings.watching.label_selectors[tuple(kind)] = names.JOB_LABEL
-    settings.watching.field_selectors[tuple(EVENTS)] = WARNINGS
+            settings.watching.label_selectors[kind] = names.JOB_LABEL
+    settings.watching.field_selectors[EVENTS] = WARNINGS
     if directory := options.webhook_certificates:
         settings.admission.server = kopf.WebhookServer(
             addr=options.address,

@@ -20,7 +20,7 @@ from tests.support.wait import until
 
 TRAINERS = Path(__file__).with_name("trainers")
 FRAMEWORKS_PYTHON = ROOT / ".work/frameworks/bin/python"
-STEPS = 60
+STEPS = 48
 PACE = 0.1
 ENVIRONMENT = {"OMP_NUM_THREADS": "1", "KERAS_BACKEND": "torch", "HF_HUB_OFFLINE": "1"}
 

@@ -203,3 +203,10 @@ def test_a_tensorflow_pointer_holds_any_name():
 def test_a_cut_tensorflow_pointer_is_an_error(content):
     with pytest.raises(DamagedError, match="checkpoint file"):
         tf_state.parse(content)
+
+
+def test_a_runs_directory_is_not_taken_for_a_step(scene):
+    metadata = as_json(commit_timestamp_nsecs=1)
+    files = {"run_1/5/metrics/metrics": as_json(loss=2), "run_1/5/_CHECKPOINT_METADATA": metadata}
+    unit = scene.save(files)
+    assert (unit.name, unit.metrics) == ("run_1/5", {"loss": 2})

@@ -1,10 +1,13 @@
 """Layouts with no marker."""
 
 import os
+import random
+import time
 
 import pytest
 
-from tests.layouts.files import as_json, opaque, safetensors, torch
+from piton_sidecar.layouts.evidence import birth_ns
+from tests.layouts.files import as_json, hdf5, opaque, safetensors, torch
 
 
 def pair(step, folder=""):
@@ -49,11 +52,17 @@ def test_a_file_that_is_open_for_writing_holds_the_save_back(scene):
     assert scene.newest().name == "step_2"
 
 
-@pytest.mark.skipif(os.geteuid() == 0, reason="root reads everything")
-def test_an_unreadable_file_holds_the_save_back(scene):
+def test_an_unreadable_file_holds_the_save_back(scene, monkeypatch):
+    def refuse(*_):
+        raise PermissionError(13, "Permission denied")
+
     scene.write("step_1/model.pt", torch(1))
-    (scene.root / "step_1/model.pt").chmod(0)
-    assert scene.why_not("step_1", "succeeded").startswith("cannot read model.pt")
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "open", refuse)  # Root could read it, whatever its mode.
+        assert scene.why_not("step_1", "succeeded") == (
+            "cannot read model.pt: Permission denied; run Piton as the trainer's user"
+        )
+    assert scene.newest("succeeded")
 
 
 def test_a_smaller_shape_is_accepted_when_the_trainer_moves_on_or_succeeds(scene):
@@ -269,3 +278,80 @@ def test_temporary_names_are_never_stored(scene, name):
 def test_a_shape_from_another_release_is_ignored(scene):
     scene.history += [(), ("[2]",), ('{"a": 1}', "b")]
     assert scene.save(pair(1)).step == 1
+
+
+def test_leftovers_are_no_checkpoint_while_the_only_save_is_being_replaced(scene):
+    scene.save({"notes.txt": b"x", "base.pt": torch(0), **pair(1, "step_1/")})
+    scene.remove("step_1")
+    assert scene.save({}) is None
+    assert scene.found.loose == {"notes.txt", "base.pt"}
+
+
+def test_numbered_outputs_do_not_displace_files_that_are_overwritten_together(scene):
+    for step in (1, 2):
+        scene.save({"actor.pt": torch(step), "critic.pt": torch(step)})
+    assert scene.save({"returns_step_2.pkl": torch(2), "actor.pt": torch(3)}) is None
+    assert scene.save({"critic.pt": torch(3)}).name == "."
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"latest.weights.h5": hdf5},
+        {"last.ckpt": torch, "optimizer.pt": torch},
+        {"ckpt-{n}.pt": torch, "ckpt-{n}.meta": opaque},
+        {"global_step{n}/mp_rank_00_model_states.pt": torch},
+        {"global_step_{n}/actor/model.pt": torch},
+        {
+            "checkpoint-{n}/model.safetensors": safetensors,
+            "checkpoint-{n}/training_args.bin": torch,
+        },
+    ],
+    ids=lambda files: next(iter(files)),
+)
+def test_a_name_like_a_frameworks_does_not_stall_a_script(scene, files):
+    for n in (1, 2):
+        saved = {path.format(n=n): make(n) for path, make in files.items()}
+        unit = scene.save(saved)
+    assert unit.paths >= saved.keys()
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_overwritten_files_are_never_mixed_however_seldom_they_are_seen(scene, seed):
+    chance = random.Random(seed)
+    makers = {"model.pt": torch, "optimizer.pt": torch, "rng.dat": opaque}
+    makers["state.json"] = lambda step: as_json(step=step)
+    paths = chance.sample(sorted(makers), chance.randint(2, 4))
+    seen, committed = chance.choice([0.3, 0.7, 1]), chance.choice([0.2, 1])
+    for step in range(1, 9):
+        for path in paths:
+            content = makers[path](step)
+            for size in (0, len(content) // 2, len(content)):
+                scene.write(path, content[:size], after=chance.choice([0.001, 0.01, 0.3]))
+                first_sight = (step, size) == (1, 0)
+                if not first_sight and chance.random() > seen:
+                    continue
+                scene.rest(chance.choice([0, 0, 0, 30]) if scene.history and step % 2 else 0)
+                unit = scene.commit() if chance.random() < committed else scene.newest("gone")
+                if unit:
+                    on_disk = {p: (scene.root / p).read_bytes() for p in unit.paths}
+                    assert on_disk == {p: makers[p](step) for p in paths}
+        scene.now += chance.choice([0.05, 1, 60])
+    assert scene.newest("gone")
+
+
+def test_the_order_is_learned_even_if_the_first_save_went_unseen(scene):
+    def write(step, *names):
+        for name in names:
+            (scene.root / name).write_bytes(torch(step))
+            time.sleep(0.02)  # Longer than a tick of the file system's clock.
+
+    write(1, "model.pt", "optimizer.pt")
+    if birth_ns(scene.root / "model.pt") is None:
+        pytest.skip("this file system keeps no times of birth")
+    write(2, "model.pt")
+    scene.look()
+    write(2, "optimizer.pt")
+    assert scene.newest("gone").step == 2
+    write(3, "model.pt")
+    assert scene.newest("gone") is None

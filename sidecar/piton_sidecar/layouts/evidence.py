@@ -1,9 +1,13 @@
 """A real directory as evidence. Each version of a file is looked into once."""
 
 import csv
+import ctypes
+import os
+import struct
 import time
 from collections import deque
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, cast
@@ -20,6 +24,20 @@ CHANGING = "is changing"
 _MAX_DELETED = 1024
 _RESTLESS_AFTER = 3
 
+_STATX = getattr(ctypes.CDLL(None), "statx", None)
+_AT_FDCWD, _AT_SYMLINK_NOFOLLOW, _STATX_BTIME = -100, 0x100, 0x800
+
+
+def birth_ns(path: Path) -> int | None:
+    """Overwriting leaves it alone. `os.stat` does not report it on Linux."""
+    result = ctypes.create_string_buffer(256)
+    if not _STATX or _STATX(
+        _AT_FDCWD, os.fsencode(path), _AT_SYMLINK_NOFOLLOW, _STATX_BTIME, result
+    ):
+        return None
+    known, seconds, nanoseconds = struct.unpack_from("=I76xqI", result)
+    return seconds * 10**9 + nanoseconds if known & _STATX_BTIME else None
+
 
 @dataclass(slots=True)
 class _Sighting:
@@ -35,7 +53,9 @@ class _Sighting:
 class _Record:
     """One path, across its versions."""
 
-    first: Version
+    appeared_ns: int
+    born_ns: int
+    first: Version | None = None
     replaced: deque[Version] | None = None
     saves_at_last_change: int = 0
     changes_between_saves: int = 0
@@ -101,9 +121,10 @@ class DiskEvidence:
         if is_open_for_writing(self._root / path):
             return Contents(OPEN)
         contents = checks.examine(self._root / path)
-        now = describe(self._root / path)
-        if now is None or now.version != seen.entry.version:
-            return Contents(CHANGING)
+        with suppress(OSError):  # Then it could not be examined either.
+            now = describe(self._root / path)
+            if now is None or now.version != seen.entry.version:
+                return Contents(CHANGING)
         if not (contents.flaw or "").startswith("cannot read"):
             seen.contents = contents
         return contents
@@ -120,17 +141,19 @@ class DiskEvidence:
         if record is None:
             return Past()
         restless = record.changes_between_saves >= _RESTLESS_AFTER
-        return Past(record.first, record.replaced or (), restless)
+        return Past(
+            record.appeared_ns, record.born_ns, record.first, record.replaced or (), restless
+        )
 
     def _sight(self, path: str, entry: Entry) -> None:
         if path in self._sightings:
             self._retire(path, entry)
         self._sightings[path] = _Sighting(entry, self._running_seconds)
-        record = self._records.get(path)
-        if record is None:
-            self._records[path] = _Record(Version(entry.mtime_ns, entry.size, 0))
-        elif not record.replaced and entry.size > record.first.size:
-            record.first = Version(entry.mtime_ns, entry.size, 0)
+        if path not in self._records:
+            born = None if entry.node else birth_ns(self._root / path)
+            self._records[path] = _Record(
+                entry.mtime_ns, min(entry.mtime_ns, born or entry.mtime_ns)
+            )
         self._state_changes += names.is_state(path, entry)
 
     def _retire(self, path: str, successor: Entry | None) -> None:
@@ -151,3 +174,4 @@ class DiskEvidence:
             return
         record.replaced = record.replaced or deque(maxlen=4)
         record.replaced.append(Version(entry.mtime_ns, entry.size, quiet))
+        record.first = record.first or record.replaced[0]

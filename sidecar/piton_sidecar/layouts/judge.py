@@ -153,7 +153,7 @@ class Judge:
 
     def _unless_gone_for_good(self, save: Save, lacking: dict[str, Problem]) -> Iterator[Problem]:
         before = self._overwritten(save)
-        if not (before and overwrites.repeated(save, self._evidence, before[-1], QUIET_SECONDS)):
+        if not (before and overwrites.repeated(save, self._evidence, before[-1])):
             restless = (
                 path for marks in before for path in marks if self._evidence.past(path).restless
             )

@@ -37,10 +37,14 @@ class Version(NamedTuple):
 class Past(NamedTuple):
     """What was seen of a path while watching."""
 
+    appeared_ns: int = 0
+    """Its mtime when it was first seen, whole or not."""
+    born_ns: int = 0
+    """When it was created, if the file system tells; else `appeared_ns`."""
     first: Version | None = None
-    """As it was first written."""
+    """The first version that was whole and then written anew."""
     replaced: Sequence[Version] = ()
-    """The last few versions that were whole and then written anew."""
+    """The last few such versions."""
     restless: bool = False
     """A text file that keeps changing between saves."""
 

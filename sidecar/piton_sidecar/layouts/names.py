@@ -70,12 +70,12 @@ class Number(NamedTuple):
 
 
 @lru_cache(256)
-def _compile(globs: tuple[str, ...]) -> re.Pattern[str]:
+def compiled(globs: tuple[str, ...]) -> re.Pattern[str]:
     return re.compile("|".join(fnmatch.translate(glob) for glob in globs) or "(?!)")
 
 
 def matches(name: str, globs: Iterable[str]) -> bool:
-    return _compile(tuple(globs)).match(name) is not None
+    return compiled(tuple(globs)).match(name) is not None
 
 
 @lru_cache(_CACHED)

@@ -12,11 +12,13 @@ from piton.config.layout import Rules
 
 GENERIC = "generic"
 
+_LOADER = yaml.CSafeLoader if yaml.__with_libyaml__ else yaml.SafeLoader
+
 
 @dataclass(frozen=True)
 class Preset:
     rules: Rules
-    signs: re.Pattern[str]
+    signs: tuple[re.Pattern[str], ...]
     hints: re.Pattern[str]
 
 
@@ -27,25 +29,25 @@ def presets() -> dict[str, Preset]:
     return {
         name: Preset(
             Rules.model_validate(preset["rules"]),
-            re.compile(preset.get("signs", "(?!)"), re.DOTALL),
+            tuple(re.compile(sign, re.DOTALL) for sign in preset.get("signs", ["(?!)"])),
             re.compile(preset.get("hints", "(?!)"), re.DOTALL),
         )
-        for name, preset in yaml.safe_load(text).items()
+        for name, preset in yaml.load(text, _LOADER).items()
     }
 
 
 @lru_cache(1 << 15)
-def _clues(path: str) -> tuple[tuple[str, bool], ...]:
-    return tuple(
-        (name, sure)
-        for name, preset in presets().items()
-        for sure, pattern in ((True, preset.signs), (False, preset.hints))
-        if pattern.search(f"/{path}")
-    )
+def _clues(path: str) -> tuple[str, ...]:
+    patterns = (p for preset in presets().values() for p in (*preset.signs, preset.hints))
+    return tuple(pattern.pattern for pattern in patterns if pattern.search(f"/{path}"))
 
 
 def suspects(paths: Iterable[str]) -> list[tuple[str, bool]]:
-    """The presets that the paths suggest, likeliest first, each with whether it left a sign."""
+    """The presets that the paths suggest, likeliest first, each with whether it left its signs."""
     clues = {clue for path in paths for clue in _clues(path)}
-    found = [(name, (name, True) in clues) for name in presets()]
-    return [clue for clue in found if clue in clues]
+    return [
+        (name, sure)
+        for name, preset in presets().items()
+        if (sure := all(sign.pattern in clues for sign in preset.signs))
+        or preset.hints.pattern in clues
+    ]

@@ -1,11 +1,11 @@
 # Each preset's `rules` have the form that users write under `layout.rules`.
 #
-# `auto` takes the first preset with a sign among the paths. Failing that it takes the first with
-# a hint, which is how that framework's first save begins. A hint is dropped once the trainer
-# moves on or succeeds without leaving a sign. Both are searched for in "/" + path.
+# `auto` takes the first preset whose signs are all among the paths, or that has a hint there. A
+# hint is how the framework's first save begins; it is dropped once the trainer moves on or
+# succeeds without leaving the signs. Both are searched for in "/" + path.
 
 ray-train:
-  signs: '/checkpoint_manager_snapshot\.json$'
+  signs: ['/checkpoint_manager_snapshot\.json$']
   hints: '/checkpoint_\d{4}-\d\d-\d\d_\d\d-\d\d-\d\d\.\d+(/|$)'
   rules:
     pointers: [{name: checkpoint_manager_snapshot.json, format: ray}]
@@ -14,15 +14,15 @@ ray-train:
       - {file: ../checkpoint_manager_snapshot.json, records: checkpoint_results, match: checkpoint_dir_name}
 
 ray-tune:
-  signs: '/(tuner\.pkl|experiment_state-[^/]*\.json)$|/checkpoint_\d{6}/rllib_checkpoint\.json$'
+  signs: ['/(tuner\.pkl|experiment_state-[^/]*\.json)$|/checkpoint_\d{6}/rllib_checkpoint\.json$']
   rules:
     checkpoints: 'checkpoint_(?P<step>\d{6,})'
     metrics: [{file: ../result.json, match: checkpoint_dir_name}]
     needs: {otherDirectories: true}
 
 huggingface:
-  signs: '/checkpoint-\d+/(trainer_state\.json|training_args\.bin|checkpoint-is-incomplete\.txt|rng_state(_\d+)?\.pth)$'
-  hints: '/checkpoint-\d+/((generation_|adapter_)?config\.json|README\.md|(pytorch_|adapter_)?model[^/]*\.(safetensors|bin)|\.tmp\w{6}|global_step\d+|pytorch_model_fsdp_0)$'
+  signs: ['/checkpoint-\d+/(trainer_state\.json|checkpoint-is-incomplete\.txt|rng_state(_\d+)?\.pth)$']
+  hints: '/checkpoint-\d+/((generation_|adapter_)?config\.json|README\.md|training_args\.bin|(pytorch_|adapter_)?model[^/]*\.(safetensors|bin)|\.tmp\w{6}|global_step\d+|pytorch_model_fsdp_0)$'
   rules:
     checkpoints: 'checkpoint-(?P<step>\d+)'
     marker: trainer_state.json
@@ -38,7 +38,8 @@ huggingface:
       namedBy: {file: trainer_state.json, field: best_model_checkpoint}
 
 verl:
-  signs: '/global_step_\d+/(actor|critic)(/|$)'
+  signs: ['/global_step_\d+/(actor|critic|data\.pt)$', '/latest_checkpointed_iteration\.txt$']
+  hints: '/global_step_\d+/actor$'
   rules:
     checkpoints: 'global_step_(?P<step>\d+)'
     pointers: [{name: latest_checkpointed_iteration.txt, format: step}]
@@ -46,14 +47,14 @@ verl:
     perRank: [{files: '\w+_world_size_(?P<ranks>\d+)_rank_(?P<rank>\d+)\.pt'}]
 
 megatron:
-  signs: '/latest_checkpointed_iteration\.txt$|/iter_\d{7}/mp_rank_\d\d'
+  signs: ['/latest_checkpointed_iteration\.txt$|/iter_\d{7}/mp_rank_\d\d']
   hints: '/iter_\d{7}/([^/]*\.distcp|common\.pt|\.metadata)$'
   rules:
     checkpoints: 'iter_(?P<step>\d{7,})'
     pointers: [{name: latest_checkpointed_iteration.txt, format: step}]
 
 accelerate:
-  signs: '/random_states_\d+\.pkl$'
+  signs: ['/random_states_\d+\.pkl$']
   hints: '(^/|/checkpoints/)checkpoint_\d+/(model\.safetensors|pytorch_model[^/]*|\.tmp\w{6})$|\d/optimizer\.bin$'
   rules:
     marker: random_states_0.pkl
@@ -63,7 +64,7 @@ accelerate:
     quietSeconds: 5
 
 lightning-sharded:
-  signs: '\.ckpt/[^/]*\.distcp$'
+  signs: ['\.ckpt/[^/]*\.distcp$']
   rules:
     checkpoints: '.*?(step=(?P<step>\d+).*)?\.ckpt'
     marker: meta.pt
@@ -71,7 +72,7 @@ lightning-sharded:
     needs: {mentioned: true, siblings: last*.ckpt}
 
 lightning:
-  signs: '/(epoch=\d+[^/]*|[^/]*step=\d+[^/]*|last(-v\d+)?|hpc_ckpt_\d+)\.ckpt$|(^|/)lightning_logs/.*\.ckpt$'
+  signs: ['/(epoch=\d+[^/]*|[^/]*step=\d+[^/]*|last(-v\d+)?|hpc_ckpt_\d+)\.ckpt$|(^|/)lightning_logs/.*\.ckpt$']
   rules:
     checkpoints: '.*?(step=(?P<step>\d+).*)?\.ckpt'
     pointers: [{name: last.ckpt, format: link, marks: false}]
@@ -80,7 +81,8 @@ lightning:
     needs: {mentioned: true, siblings: last*.ckpt}
 
 deepspeed:
-  signs: '/global_step\d+/[^/]*_(model|optim)_states\.pt$'
+  signs: ['/global_step\d+/[^/]*_(model|optim)_states\.pt$', '/latest$']
+  hints: '/global_step\d+/[^/]*_(model|optim)_states\.pt$'
   rules:
     checkpoints: 'global_step(?P<step>\d+)'
     pointers: [{name: latest}]
@@ -90,7 +92,7 @@ deepspeed:
     quietSeconds: 5
 
 coach:
-  signs: '/(\.coach_checkpoint|\d+_Step-\d+\.ckpt[^/]*)$'
+  signs: ['/(\.coach_checkpoint|\d+_Step-\d+\.ckpt[^/]*)$']
   rules:
     checkpoints: '(?P<name>(?P<order>\d+)_Step-(?P<step>\d+)\.ckpt).*'
     pointers:
@@ -98,7 +100,7 @@ coach:
       - {name: checkpoint, format: tensorflow, marks: false}
 
 tensorflow-saver:
-  signs: '-\d+\.meta$'
+  signs: ['-\d+\.meta$', '-\d+\.data-\d{5}-of-\d{5}$']
   rules:
     checkpoints: '(?P<name>.+?(-(?P<step>\d+))?)\.(index|meta|data-\d{5}-of-\d{5})'
     marker: '*.meta'
@@ -106,15 +108,16 @@ tensorflow-saver:
     pointers: [{name: checkpoint, format: tensorflow, marks: false}]
 
 tensorflow:
-  signs: '^(?!.*/variables/).*\.data-\d{5}-of-\d{5}|-\d+_temp/part'
+  signs: ['^(?!.*/variables/).*\.data-\d{5}-of-\d{5}|-\d+_temp/part']
   rules:
     checkpoints: '(?!variables\.)(?P<name>.+?(-(?P<step>\d+))?)\.(index|meta|data-\d{5}-of-\d{5})'
     marker: '*.index'
     markerFollows: ['*.data-*']
+    compareWithEarlier: true
     pointers: [{name: checkpoint, format: tensorflow, marks: false}]
 
 orbax:
-  signs: '\d\.orbax-checkpoint-tmp|\d/_CHECKPOINT_METADATA$'
+  signs: ['\d\.orbax-checkpoint-tmp|\d/_CHECKPOINT_METADATA$']
   rules:
     checkpoints: '(.+_)?(?P<step>\d+)'
     marker: _CHECKPOINT_METADATA
@@ -122,7 +125,7 @@ orbax:
     metrics: [{file: metrics/metrics}]
 
 torchtitan:
-  signs: '(^|/checkpoint)/step-\d+/[^/]*\.distcp$'
+  signs: ['(^|/checkpoint)/step-\d+/[^/]*\.distcp$']
   rules:
     checkpoints: 'step-(?P<step>\d+)'
     marker: '*.metadata'
@@ -130,14 +133,15 @@ torchtitan:
     compareWithEarlier: true
 
 dcp:
-  signs: '\d[^/]*/[^/]*\.distcp$'
+  signs: ['\d[^/]*/[^/]*\.distcp$']
   rules:
     marker: '*.metadata'
     markerFollows: ['*.distcp']
     compareWithEarlier: true
 
 keras-backup:
-  signs: '/latest\.weights\.h5$'
+  signs: ['/latest\.weights\.h5$', '/training_metadata\.json$']
+  hints: '/latest\.weights\.h5$'
   rules:
     checkpoints: '(?P<name>)(latest\.weights\.h5|training_metadata\.json)(\.bkp)?'
     marker: training_metadata.json
@@ -145,12 +149,12 @@ keras-backup:
     step: {file: training_metadata.json, field: epoch}
 
 stable-baselines3:
-  signs: '_\d+_steps\.zip$'
+  signs: ['_\d+_steps\.zip$']
   rules:
     require: ['*_steps.zip']
 
 rlkit:
-  signs: '/itr_\d+\.pkl$|/variant\.json$'
+  signs: ['/itr_\d+\.pkl$|/variant\.json$']
   rules:
     checkpoints: '(params|itr_(?P<step>\d+))\.pkl'
     quietSeconds: 0
@@ -158,15 +162,15 @@ rlkit:
     needs: {siblings: params.pkl}
 
 keras:
-  signs: '\.(keras|weights\.h5)$'
+  signs: ['\.(keras|weights\.h5)$']
   rules: {}
 
 safetensors:
-  signs: '\.safetensors$'
+  signs: ['\.safetensors$']
   rules: {}
 
 torch:
-  signs: '\.pth?$'
+  signs: ['\.pth?$']
   rules: {}
 
 generic:

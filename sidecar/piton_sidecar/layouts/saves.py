@@ -49,6 +49,10 @@ class Save:
         """The directory in which pointers to it lie."""
         return names.parent(self.name)
 
+    @cached_property
+    def inners(self) -> dict[str, str]:
+        return {path: self.inner(path) for path in sorted(self.files)}
+
     def inner(self, path: str) -> str:
         """The path as rules name it: relative to the checkpoint's directory."""
         if self.folder and path.startswith(f"{self.folder}/"):
@@ -56,7 +60,8 @@ class Save:
         return path.removeprefix(f"{self.beside}/")
 
     def find(self, *globs: str) -> list[str]:
-        return sorted(path for path in self.files if names.matches(self.inner(path), globs))
+        match = names.compiled(globs).match
+        return [path for path, inner in self.inners.items() if match(inner)]
 
     def rewritten(self, stored: Mapping[str, Entry]) -> set[str]:
         """The files that it had when it was stored, and that have been written since."""

@@ -29,6 +29,7 @@ class Kind(NamedTuple):
 class Mark(NamedTuple):
     mtime_ns: int
     size: int
+    """Negative if it was never seen whole."""
     node: int
 
 
@@ -75,8 +76,7 @@ def decode(shape: Shape) -> Outline | None:
 
 def kinds_of(save: Save, without: Collection[str] = ()) -> dict[str, list[str]]:
     kinds: dict[str, list[str]] = {}
-    for path in save.files:
-        inner = save.inner(path)
+    for path, inner in save.inners.items():
         if path not in without and not names.is_occasional(inner) and not names.is_media(inner):
             kinds.setdefault(names.template(inner), []).append(path)
     return kinds
@@ -142,12 +142,14 @@ def short(save: Save, evidence: Evidence, earlier: Sequence[Outline]) -> Iterato
         size = summarise(save, paths).size
         if not sizes or not unchecked or size == sizes[-1] or save.files[paths[0]].kind == "link":
             continue
-        written_at_once = max(sizes) <= names.SMALL and not any(p in save.state for p in paths)
+        small = names.is_text(key) if min(sizes) < 0 else max(sizes) <= names.SMALL
+        written_at_once = small and not any(path in save.state for path in paths)
         if written_at_once and (size or not min(sizes)):
             continue
         floor = min(sizes) if len(sizes) > 1 and len(set(sizes)) == 1 else 0.9 * min(sizes)
         wait = SETTLE_SECONDS - min(evidence.quiet_seconds(path) for path in unchecked)
-        text = f"{key} has {size:,} bytes, against {sizes[-1]:,} before, and may be cut off"
+        before = f", against {sizes[-1]:,} before," if sizes[-1] >= 0 else ""
+        text = f"{key} has {size:,} bytes{before} and may be cut off"
         if size < floor and not _shrank_for_good(save, evidence, unchecked[0]):
             yield Problem(
                 text, elsewhere=len(paths) < earlier[-1].kinds.get(key, Kind(0, 0, 0)).files

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 from piton.config.layout import Layout, Rules
 from piton_sidecar.disk.tree import Entry
-from piton_sidecar.layouts import grouping, markers, names, needs, records, shapes
+from piton_sidecar.layouts import conventions, grouping, markers, names, needs, records, shapes
 from piton_sidecar.layouts.evidence import CHANGING, OPEN
 from piton_sidecar.layouts.grouping import Groups
-from piton_sidecar.layouts.judge import POLL_SECONDS, Judge, quiet_seconds
+from piton_sidecar.layouts.judge import POLL_SECONDS, Judge, has_marker, quiet_seconds
 from piton_sidecar.layouts.model import Context, Evidence, Survey, Unit
 from piton_sidecar.layouts.pointers import Pointers
 from piton_sidecar.layouts.presets import GENERIC, presets, suspects
@@ -25,6 +25,8 @@ CAVEAT = (
 
 
 def survey(evidence: Evidence, layout: Layout, context: Context) -> Survey:
+    if not evidence.tree:
+        return Survey(RULES if layout.rules else layout.preset.replace("auto", GENERIC))
     history = [outline for shape in context.history if (outline := shapes.decode(tuple(shape)))]
     name, rules, groups = _choose(evidence, layout, context, history)
     _put_in_order(groups.saves, context)
@@ -76,23 +78,24 @@ def share(tree: Mapping[str, Entry], layout: Layout, detected: str, name: str) -
     """
     rules = layout.rules or presets().get(detected, presets()[GENERIC]).rules
     rest = grouping.set_aside(tree, rules).rest
+    inside = {path for path in rest if f"{path}/".startswith(f"{name}/")}
     if rules.checkpoints:
-        saves = grouping.by_pattern(rest, rules.checkpoints)
-        return frozenset(path for save in saves if save.name == name for path in save.entries)
+        saves = grouping.by_pattern(rest, rules.checkpoints, grouping.ancestors(name))
+        return frozenset(inside.union(*(save.entries for save in saves if save.name == name)))
     if name == FIXED:
         return frozenset(path for path in rest if not names.lies_in(path, names.LOGS))
-    inside = {path for path in rest if f"{path}/".startswith(f"{name}/")}
-    return frozenset(inside | grouping.same_number(rest, name))
+    return frozenset(inside | conventions.same_number(rest, name))
 
 
 def _choose(
     evidence: Evidence, layout: Layout, context: Context, history: Sequence[Outline]
 ) -> tuple[str, Rules, Groups]:
-    if layout.rules:
-        return RULES, layout.rules, grouping.group(evidence, layout.rules, context)
-    if layout.preset != "auto":
-        rules = presets()[layout.preset].rules
-        return layout.preset, rules, grouping.group(evidence, rules, context)
+    def apply(name: str) -> tuple[str, Rules, Groups]:
+        rules = layout.rules or presets()[name].rules
+        return name, rules, grouping.group(evidence, rules, context, history)
+
+    if layout.rules or layout.preset != "auto":
+        return apply(RULES if layout.rules else layout.preset)
     before = next((outline.layout for outline in reversed(history) if outline.name != FIXED), None)
     found = suspects(evidence.tree)
     # While the only save is being replaced, the signs may be gone.
@@ -101,20 +104,24 @@ def _choose(
         place = list(presets()).index
         found = sorted([*signs, (before, True)], key=lambda clue: place(clue[0]))
     for name, sure in found:
-        rules = presets()[name].rules
-        groups = grouping.group(evidence, rules, context)
-        begun = sum(bool(save.files) for save in groups.saves)
-        disproved = begun > 1 or context.trainer == "succeeded" or before not in (None, name)
-        if (groups.saves or _only_temporary(groups)) and (sure or not disproved):
+        _, rules, groups = apply(name)
+        disproved = context.trainer == "succeeded" or before not in (None, name)
+        if _fits(rules, groups) and (sure or not (disproved or _moved_on(evidence, groups))):
             return name, rules, groups
-    rules = presets()[GENERIC].rules
-    return GENERIC, rules, grouping.group(evidence, rules, context)
+    return apply(GENERIC)
 
 
-def _only_temporary(groups: Groups) -> bool:
-    """The first save is still under a temporary name."""
-    has_state = any(names.is_state(path, entry) for path, entry in groups.rest.items())
-    return bool(groups.temporary) and not has_state
+def _moved_on(evidence: Evidence, groups: Groups) -> bool:
+    begun = [save for save in groups.saves if save.files]
+    return len(begun) > 1 or any(evidence.past(path).first for s in begun for path in s.state)
+
+
+def _fits(rules: Rules, groups: Groups) -> bool:
+    if not groups.saves:  # The first may still be under a temporary name.
+        has_state = any(names.is_state(path, entry) for path, entry in groups.rest.items())
+        return bool(groups.temporary) and not has_state
+    # A script's own last.ckpt is no Lightning checkpoint if its optimizer is saved apart.
+    return has_marker(rules) or not rules.checkpoints or not conventions.has_optimizer(groups.rest)
 
 
 def _put_in_order(saves: list[Save], context: Context) -> None:

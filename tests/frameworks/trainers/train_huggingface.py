@@ -1,5 +1,6 @@
 import torch
-from common import DIRECTORY, STEPS, begin_step, finish_torch
+from common import DIRECTORY, STEPS, begin_step, finish
+from safetensors.torch import load_file
 from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback, TrainingArguments
 from transformers.trainer_utils import get_last_checkpoint
 
@@ -9,8 +10,8 @@ class Report(TrainerCallback):
         begin_step(state.global_step)
 
 
-def rows(count, low):
-    return [{"input_ids": row, "labels": row} for row in torch.randint(low, low + 16, (count, 8))]
+def rows(count):
+    return [{"input_ids": row, "labels": row} for row in torch.randint(32, (count, 8))]
 
 
 torch.manual_seed(0)
@@ -26,15 +27,18 @@ trainer = Trainer(
         save_steps=1,
         save_total_limit=2,
         load_best_model_at_end=True,
+        metric_for_best_model="score",
         use_cpu=True,
         report_to=[],
         disable_tqdm=True,
     ),
-    train_dataset=rows(8 * STEPS, 0),
-    # Other tokens, so that the best checkpoint is an early one and must survive every restore.
-    eval_dataset=rows(8, 16),
+    train_dataset=rows(8 * STEPS),
+    eval_dataset=rows(8),
+    # The best checkpoint is an early one, which must survive every restore.
+    compute_metrics=lambda _: {"score": -abs(trainer.state.global_step - 2)},
     callbacks=[Report()],
 )
 trainer.train(resume_from_checkpoint=get_last_checkpoint(DIRECTORY))
-assert trainer.state.best_global_step < STEPS // 2
-finish_torch(trainer.model)
+best = trainer.model.state_dict()
+last = load_file(DIRECTORY / f"checkpoint-{STEPS}/model.safetensors")
+finish(tensor.numpy() for tensor in [*best.values(), *last.values()])

@@ -107,7 +107,7 @@ class Status(Message):
     pending_seconds: float = 0
     """How long the oldest complete checkpoint that is not yet stored has waited."""
     upload_seconds: float | None = None
-    """How long the last checkpoint took from complete on disk to committed."""
+    """How long the last checkpoint took to upload and commit, once it was complete."""
     restore_seconds: float | None = None
     writer: WriterState | None = None
     """On a follower: what is known of the run's trainer."""

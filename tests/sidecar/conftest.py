@@ -17,8 +17,9 @@ def out(tmp_path):
 
 
 @pytest.fixture
-def launch(tmp_path):
+def launch(tmp_path, monkeypatch):
     """Starts `piton run`. A run that names no directory gets a new, empty one."""
+    monkeypatch.setenv("AWS_MAX_ATTEMPTS", "2")
     runs, numbers = [], itertools.count()
 
     def start(url, directory=None, *flags, lease=1, **options):

@@ -10,6 +10,7 @@ MAX_SEGMENT_BYTES = 255
 MAX_KEY_BYTES = 400
 """What S3's 1,024 leave for a path, after the longest prefix and id."""
 MAX_PATH_BYTES = 4096
+MAX_DEPTH = 64
 
 # The bytes that `escape` can write as %XX. Any other `%` is literal, so most names are their keys.
 _ESCAPED = r"%([01][0-9A-F]|25|5C|7F|[89A-F][0-9A-F])"
@@ -52,6 +53,7 @@ def stays_inside(path: str) -> bool:
     return (
         "\0" not in path
         and len(os.fsencode(path)) <= MAX_PATH_BYTES
+        and len(parts) <= MAX_DEPTH + 3  # A key is a path below two folders.
         and not {"", ".", ".."} & set(parts)
         and parts[0] != ".piton"
     )

@@ -132,6 +132,8 @@ class Committer:
             ledger.units[each.name] = Held(
                 after, upload.checkpoint.id, True, [*upload.unit.pointers]
             )
+            if upload.shared and each.name not in ledger.shared_names:
+                ledger.shared_names.append(each.name)
         self._note_commit(save, uploads[-1], revised=revises is not None)
         self.collect_garbage()
 
@@ -257,9 +259,9 @@ class Committer:
         if stored is None or save.change == "grown":
             return stored.id if stored else None
         old = self._observer.ledger.units[save.name].entries
-        if old.keys() != save.entries.keys():
+        if not old.keys() <= save.entries.keys():
             return None
-        changed = {path for path, entry in save.entries.items() if differs(entry, old[path])}
+        changed = {path for path, entry in old.items() if differs(save.entries[path], entry)}
         if any(save.entries[path].size != old[path].size for path in changed):
             return None
         with suppress(NotFoundError, DamagedError, DiskError):
@@ -274,7 +276,8 @@ class Committer:
     def _only_ctime_moved(self, save: Save) -> bool:
         old = self._observer.ledger.units[save.name].entries
         return save.change == "changed" and all(
-            entry.version == old[path].version for path, entry in save.entries.items()
+            path in old and entry.version == old[path].version
+            for path, entry in save.entries.items()
         )
 
     def _commit(self, listed: Sequence[Checkpoint], staged: Staged | None) -> None:
@@ -301,7 +304,7 @@ class Committer:
         board.resolve("overwrite")
         board.count("commits")
         board.warn("RetentionBlind", blind_spot(entry.checkpoints, self._keep))
-        verb = "revised" if revised else "stored"
+        verb = "revised" if revised else "stored the earlier" if save.older else "stored"
         log.info(
             "%s %s (%s bytes) in %.1f s", verb, checkpoint.name, f"{checkpoint.bytes:,}", seconds
         )

@@ -62,7 +62,8 @@ class Observer:
 
     def ledger_changed(self) -> None:
         self._view = None
-        self.ledger.save()
+        with suppress(OSError):  # A full disk is when the last checkpoint matters most.
+            self.ledger.save()
 
     def remember(self, shape: Shape) -> None:
         self.history = [*self.history, shape][-HISTORY:]

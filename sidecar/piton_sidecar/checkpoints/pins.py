@@ -29,8 +29,8 @@ class Pins:
         try:
             (work_dir / "pins").mkdir(parents=True, exist_ok=True)
             self._folder = Path(tempfile.mkdtemp(dir=work_dir / "pins"))
-        except OSError as error:
-            raise DiskError(f"cannot write in {work_dir}: {error.strerror}") from error
+        except OSError:  # A full disk. The files are then read where they are.
+            self._folder = Path(tempfile.mkdtemp(prefix="piton-"))
         try:
             self._link()
             if copy and self._has_room():

@@ -19,7 +19,7 @@ class Progress:
         self._complete_since: dict[tuple[str, int], float] = {}
         self._in_flight: set[tuple[str, int]] = set()
         self._unfinished: Save | None = None
-        self._unfinished_since = 0.0
+        self._unfinished_since = self._begun = 0.0
         self.unreadable: str | None = None
         observer.on_view.append(self._see)
 
@@ -29,15 +29,15 @@ class Progress:
         return bool(self._in_flight)
 
     def begin(self, saves: list[Save]) -> None:
-        self._in_flight = {save.identity for save in saves}
+        self._in_flight, self._begun = {save.identity for save in saves}, time.monotonic()
 
     def end(self, *, stored: bool) -> float:
-        """Seconds since the checkpoints in flight were complete on disk."""
-        now, flown = time.monotonic(), self._in_flight
+        """Seconds since `begin`."""
+        if stored:
+            for identity in self._in_flight:
+                self._complete_since.pop(identity, None)
         self._in_flight = set()
-        if not stored:
-            return 0.0
-        return now - max((self._complete_since.pop(each, now) for each in flown), default=now)
+        return time.monotonic() - self._begun
 
     def _see(self, view: View) -> None:
         now = time.monotonic()

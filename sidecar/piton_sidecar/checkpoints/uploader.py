@@ -41,6 +41,8 @@ class Uploaded:
     checkpoint: Checkpoint
     unit: Unit
     """As it was finally judged."""
+    shared: bool = False
+    """Other nodes sent files for it."""
 
 
 class Uploader:
@@ -131,6 +133,7 @@ class Uploader:
             and draft.name == save.name
             and draft.fits(versions)
             and self._writer.may_add_to(draft.id)
+            and (save.change == "grown" or draft.id not in self._writer.entry.ids())
         ):
             if draft and draft.name == save.name:
                 self._earlier.learn(draft)
@@ -153,7 +156,8 @@ class Uploader:
         self._earlier.learn(draft)
         self._listed.add(draft.id)
         size = sum(file.size for file in records)
-        return Uploaded(describe_unit(unit, draft.id, manifest, size), unit)
+        shared = any(file.kind != "dir" for file in shares)
+        return Uploaded(describe_unit(unit, draft.id, manifest, size), unit, shared)
 
 
 def describe_unit(unit: Unit, owner_id: str, manifest: str, size: int) -> Checkpoint:

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from piton.errors import DiskError
+from piton.run.names import MAX_DEPTH
 
-MAX_DEPTH = 64
 MAX_ENTRIES = 1_000_000
 PRIVATE_NAMES = frozenset({".piton", "lost+found"})
 """Top-level names that are never the trainer's."""

@@ -27,6 +27,13 @@ _NEEDS_A_SCAN = flags.ISDIR | flags.Q_OVERFLOW | flags.DELETE_SELF | flags.MOVE_
 _GATHER_SECONDS = 0.02
 
 
+def _readable(descriptors: list[int], seconds: float) -> list[int]:
+    poll = select.poll()
+    for descriptor in descriptors:
+        poll.register(descriptor, select.POLLIN)
+    return [descriptor for descriptor, _ in poll.poll(seconds * 1000)]
+
+
 class Watcher:
     """For one thread, except `wake`."""
 
@@ -57,12 +64,13 @@ class Watcher:
     def wait(self, timeout: float) -> None:
         """Return when `tree` may have news, on `wake`, or after `timeout` seconds."""
         timeout = max(0.0, min(timeout, self._scan_due - time.monotonic()))
-        sources = [self._alarm, *([self._inotify.fileno()] if self._inotify else [])]
-        ready, _, _ = select.select(sources, [], [], timeout)
+        ready = _readable(
+            [self._alarm, *([self._inotify.fileno()] if self._inotify else [])], timeout
+        )
         if ready and self._alarm not in ready:
             # A save is a burst of events: take them in batches, and leave the CPU to the trainer.
             pause = min(1.0, max(_GATHER_SECONDS, 4 * self._work_seconds))
-            select.select([self._alarm], [], [], pause)
+            _readable([self._alarm], pause)
         with suppress(BlockingIOError):
             os.eventfd_read(self._alarm)
 

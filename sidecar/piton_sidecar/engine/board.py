@@ -2,14 +2,17 @@
 
 import logging
 import threading
+import time
 from typing import Any
 
-from piton.errors import PitonError
+from piton.errors import PitonError, UnavailableError
 from piton.run import Checkpoint
 from piton_sidecar.contract import MAX_MESSAGE, MAX_NOTICES, CheckpointInfo, Notice, Status
 from piton_sidecar.logs import inert
 
 log = logging.getLogger("piton")
+
+SILENCE_SECONDS = 10
 
 
 def notice(reason: str, message: str) -> Notice:
@@ -37,6 +40,7 @@ class Board:
         self._pending: dict[str, int] = {}
         self._problems: dict[str, Notice] = {}
         self._warnings: dict[str, Notice] = {}
+        self._deadlines: dict[str, tuple[float, Notice]] = {}
 
     def update(self, **fields: object) -> None:
         with self._lock:
@@ -57,8 +61,15 @@ class Board:
     def failing(self, topic: str, error: PitonError) -> None:
         self.problem(topic, error.reason, f"{topic}: {error}")
 
+    def expect_answer(self, topic: str, url: str) -> None:
+        """A silent store is a problem long before a request's last retry has timed out."""
+        silent = notice(UnavailableError.reason, f"{url} has not answered for {SILENCE_SECONDS} s")
+        with self._lock:
+            self._deadlines[topic] = time.monotonic() + SILENCE_SECONDS, silent
+
     def resolve(self, topic: str) -> None:
         with self._lock:
+            self._deadlines.pop(topic, None)
             self._problems.pop(topic, None)
 
     def warn(self, reason: str, message: str | None) -> None:
@@ -71,10 +82,12 @@ class Board:
 
     def status(self) -> Status:
         with self._lock:
+            now = time.monotonic()
+            overdue = {topic: each for topic, (due, each) in self._deadlines.items() if due < now}
             return Status(
                 **self._fields,
                 pending_bytes=sum(self._pending.values()),
-                problems=list(self._problems.values())[:MAX_NOTICES],
+                problems=list((overdue | self._problems).values())[:MAX_NOTICES],
                 warnings=list(self._warnings.values())[:MAX_NOTICES],
             )
 

@@ -56,6 +56,8 @@ class Supervisor:
             return self._run_beside(self._spawn(command, variables))
         finally:
             self._role.close()
+            for number in _ENDING:  # The outcome is known, and a late signal must not hide it.
+                signal.signal(number, signal.SIG_IGN)
 
     def _spawn(
         self, command: Sequence[str], variables: Mapping[str, str]

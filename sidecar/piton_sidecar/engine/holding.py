@@ -19,11 +19,13 @@ class LockHeldError(PitonError):
 
 
 def probe(control: Control, store: Store, storage: Storage) -> Journal:
+    control.board.expect_answer("store", store.url)
     try:
         control.persist("store", lambda: check_put_if_absent(store, ".probe"))
     except UnfencedStoreError as error:
         if not storage.allow_unfenced:
             raise
+        control.board.resolve("store")
         control.board.warn(error.reason, f"{store.url} has no put-if-absent: run one writer only")
         return Journal(store, fenced=False)
     return Journal(store)
@@ -37,6 +39,7 @@ class Heartbeat(Chore):
         self._writer = writer
 
     def step(self, *, thorough: bool, final: bool) -> float:
+        self.control.board.expect_answer(self.topic, self._writer.store.url)
         self._writer.beat()
         return self._writer.entry.holder.lease / BEATS_PER_LEASE
 

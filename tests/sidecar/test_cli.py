@@ -1,0 +1,199 @@
+"""The commands as people use them."""
+
+import codecs
+import json
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+
+import piton as library
+from piton.errors import ConfigError
+from piton.store import open_store
+from piton_sidecar import cli
+from piton_sidecar.cli.jobfile import read_spec
+from tests.support import ROOT
+from tests.support.runs import PITON, contents, keys, piton, save, stored, weights, write
+from tests.support.wait import until
+
+JOB = """\
+apiVersion: v1
+kind: Secret
+---
+apiVersion: piton.dev/v1alpha1
+kind: TrainingJob
+spec:
+  storage: {url: "s3://training/gpt/", credentialsSecretRef: {name: s3}}
+  checkpoints:
+    path: /checkpoints
+  template: {}
+"""
+
+
+@pytest.fixture(scope="module")
+def pushed(tmp_path_factory):
+    root = tmp_path_factory.mktemp("pushed")
+    for step, loss in [(10, 3.0), (20, 1.0), (30, 2.0)]:
+        save(root / "out", step, loss=loss)
+    write(root / "out/checkpoint-40", {"model.safetensors": weights(40)})
+    assert "checkpoint-40 is not stored" in piton("push", root / "out", root / "store").stderr
+    return root
+
+
+@pytest.fixture
+def run(pushed, url):
+    return shutil.copytree(pushed / "store", url)
+
+
+def test_ls_gives_json_and_a_table_that_marks_the_newest_and_the_best(run):
+    listed = json.loads(piton("ls", f"{run}/", "--json").stdout)
+    assert [(each["step"], each["metrics"]["eval_loss"]) for each in listed] == [
+        (10, 3),
+        (20, 1),
+        (30, 2),
+    ]
+    assert listed[0].keys() == {"id", "name", "step", "metrics", "bytes", "time", "url"}
+    assert listed[0]["bytes"] == sum(map(len, contents(Path(listed[0]["url"])).values()))
+    lines = piton("ls", run).stdout.splitlines()
+    assert [line.split()[-1] for line in lines[2:4]] == ["best", "newest"]
+    assert lines[-1] == "eval_loss  3 █▁▅ 2"
+
+
+def test_an_empty_run_lists_as_empty_and_does_not_restore(url, out):
+    assert json.loads(piton("ls", url, "--json").stdout) == []
+    assert "no run" in piton("restore", url, out, status=66).stderr
+    assert not out.exists()
+
+
+@pytest.mark.parametrize("wanted", ["best", "checkpoint-20/", "000001-000002-checkpoint-20"])
+def test_restore_takes_a_name_an_id_or_the_best(run, pushed, out, wanted):
+    piton("restore", run, out, "--checkpoint", wanted)
+    assert [path.name for path in out.iterdir()] == ["checkpoint-20"]
+    assert contents(out / "checkpoint-20") == contents(pushed / "out/checkpoint-20")
+
+
+def test_a_second_push_sends_nothing(run, pushed):
+    before = keys(run, "checkpoints/")
+    assert json.loads(piton("push", pushed / "out", run, "--json").stdout) == []
+    assert keys(run, "checkpoints/") == before
+
+
+def test_prune_says_first_what_it_then_does(run):
+    write(Path(run), {"checkpoints/000001-000099-torn/a": b"", "checkpoints/not-ours/a": b""})
+    before = keys(run)
+    plan = json.loads(piton("prune", run, "--keep-last", 1, "--dry-run", "--json").stdout)
+    assert keys(run) == before
+    done = json.loads(piton("prune", run, "--keep-last", 1, "--json").stdout)
+
+    assert done == plan | {"dryRun": False}
+    assert (len(done["checkpoints"]), done["orphans"]) == (2, ["000001-000099-torn"])
+    folders = {key.split("/")[1] for key in keys(run, "checkpoints/")}
+    assert folders == {"000001-000001-checkpoint-30", "not-ours"}
+
+
+def test_a_prefix_that_a_sync_loop_filled_is_adopted_without_its_torn_save(pushed, s3_url):
+    synced = open_store(f"{s3_url}-synced")
+    for path, data in sorted(contents(pushed / "out").items(), reverse=True):
+        synced.put(path, data)
+    piton("adopt", synced.url, s3_url)
+    assert stored(s3_url) == ["checkpoint-10", "checkpoint-20", "checkpoint-30"]
+    assert len(keys(synced.url)) == len(contents(pushed / "out"))
+
+
+@pytest.mark.parametrize("command", ["push", "restore"])
+def test_ctrl_c_leaves_nothing_half_done(pushed, s3_url, proxy, out, command):
+    arguments = [pushed / "out", s3_url]
+    if command == "restore":
+        piton("push", *arguments)
+        arguments = [s3_url, out]
+    hung = proxy.hang(key="optimizer.pt")
+    with subprocess.Popen([*PITON, command, *arguments], stderr=subprocess.PIPE) as process:
+        until(lambda: hung.hits)
+        process.send_signal(signal.SIGINT)
+        assert b"Traceback" not in process.communicate()[1]
+    assert process.returncode == 130
+    assert json.loads(piton("status", s3_url, "--json").stdout)["state"] == "released"
+    assert len(stored(s3_url)) == (3 if command == "restore" else 0)
+    assert contents(out.parent) == {}
+
+
+@pytest.mark.parametrize(
+    ("flags", "complaint"),
+    [
+        ("--checkpoints out", "--store"),
+        ("--store st", "--checkpoints"),
+        ("--store http://minio/b --checkpoints out", "storage.url"),
+        ("--store s3://B/x --checkpoints out", "bucket's name"),
+        ("--store out/st --checkpoints out", "nested"),
+        ("--store st --checkpoints out --samples ./out/s", "checkpoints.path and samples.path"),
+        ("--store st --checkpoints out --layout hf", "'huggingface'"),
+        ("--store st --checkpoints out --keep-best 1", "--metric"),
+        ("--store st --checkpoints out --nodes 2", "--node-rank and --attempt"),
+        ("--store st --checkpoints out --nodes 2 --node-rank 2 --attempt a", "ranks start at 0"),
+        ("--store st --checkpoints out no-such-program", "no-such-program"),
+    ],
+)
+def test_a_wrong_flag_is_named_before_anything_is_made(tmp_path, monkeypatch, flags, complaint):
+    monkeypatch.chdir(tmp_path)
+    error = CliRunner().invoke(cli.piton, ["run", *flags.split(), "true"]).exception
+    assert isinstance(error, ConfigError)
+    assert complaint in str(error)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        JOB.encode(),
+        JOB.replace("\n", "\r\n").encode(),
+        codecs.BOM_UTF8 + JOB.encode(),
+        JOB.encode("utf-16"),
+        f"\n# A job\n---\n{JOB}\n---\n\n".encode(),
+        JOB.rstrip().encode(),
+    ],
+)
+def test_a_job_file_reads_the_same_however_it_was_saved(tmp_path, saved):
+    assert read_spec(write(tmp_path, {"job.yaml": saved}) / "job.yaml") == {
+        "storage": {"url": "s3://training/gpt/"},
+        "checkpoints": {"path": "/checkpoints"},
+    }
+
+
+@pytest.mark.parametrize(
+    ("saved", "complaint"),
+    [
+        (JOB.replace("    path", "\tpath"), "line 9"),
+        (JOB.replace("checkpoints:", "checkpionts:"), "checkpionts: unknown field"),
+        (JOB + JOB.partition("Secret\n")[2], "has 2"),
+        ("", "has 0"),
+        ("a: " + "[" * 2000, "nested too deeply"),
+    ],
+)
+def test_a_wrong_job_file_names_the_cause(tmp_path, saved, complaint):
+    path = write(tmp_path, {"job.yaml": saved.encode()}) / "job.yaml"
+    assert complaint in str(CliRunner().invoke(cli.piton, ["run", "-f", path, "true"]).exception)
+
+
+def test_every_command_has_help_with_an_example():
+    for name in cli.COMMANDS:
+        assert (
+            f"piton {name} "
+            in CliRunner().invoke(cli.piton, [name, "-h"]).output.partition("Example")[2]
+        )
+
+
+def test_the_library_is_light_and_harmless_outside_piton():
+    assert library.__all__ == ["PitonError", "resume_from", "wait_until_stored"]
+    assert (library.resume_from(), library.wait_until_stored()) == (None, None)
+    script = "import piton, sys; print({'numpy', 'torch', 'pydantic', 'ray'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", script]) == b"set()\n"
+
+
+def test_the_demo_ends_with_identical_weights():
+    done = subprocess.run([sys.executable, ROOT / "examples/demo/demo.py"], capture_output=True)
+    assert done.stdout.endswith(b"They are identical.\n"), done.stderr
+    assert b"trainer: resumed at step" in done.stdout

@@ -1,6 +1,7 @@
 """Rules that users write, and `piton check`."""
 
 import json
+import re
 
 import pytest
 from click.testing import CliRunner
@@ -74,7 +75,7 @@ def test_a_full_set_of_rules(tmp_path):
 def test_a_mistake_in_the_rules_is_named(layout, message):
     with pytest.raises(ValidationError) as caught:
         Layout.model_validate(layout)
-    assert pytest.RaisesExc(ValueError, match=message).matches(ValueError(explain(caught.value)))
+    assert re.search(message, explain(caught.value))
 
 
 def check(scene, *arguments):
@@ -105,6 +106,7 @@ def test_check_tries_out_rules(scene, tmp_path):
     rules.write_bytes(b"\xef\xbb\xbfmarker: DONE\r\n")
     assert "layout.rules.marker" in check(scene)
     assert "There is no complete checkpoint" in check(scene, "--rules", str(rules))
+    assert "the marker DONE is missing" in check(scene, "--marker", "DONE")
     rules.write_text("marker: [")
     with pytest.raises(ConfigError, match="as YAML"):
         check(scene, "--rules", str(rules))

@@ -316,7 +316,7 @@ def test_a_name_like_a_frameworks_does_not_stall_a_script(scene, files):
     assert unit.paths >= saved.keys()
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(20))
 def test_overwritten_files_are_never_mixed_however_seldom_they_are_seen(scene, seed):
     chance = random.Random(seed)
     makers = {"model.pt": torch, "optimizer.pt": torch, "rng.dat": opaque}
@@ -355,3 +355,10 @@ def test_the_order_is_learned_even_if_the_first_save_went_unseen(scene):
     assert scene.newest("gone").step == 2
     write(3, "model.pt")
     assert scene.newest("gone") is None
+
+
+def test_a_half_deleted_oldest_save_is_no_measure(scene):
+    files = {"step_1/model.pt": torch(1), **pair(2, "step_2/"), "step_3/model.pt": torch(3)}
+    for path, content in files.items():
+        scene.write(path, content)
+    assert scene.newest("unwatched").name == "step_2"

@@ -11,6 +11,7 @@ from pydantic import ValidationError
 from piton.config import Layout, explain
 from piton.config.layout import Preset
 from piton.errors import ConfigError
+from piton_sidecar.cli import options
 from piton_sidecar.disk.tree import scan
 from piton_sidecar.layouts import Context, DiskEvidence, survey
 
@@ -21,27 +22,33 @@ _SHOWN = 10
 @click.command("check")
 @click.argument("directory", type=click.Path(exists=True, file_okay=False, path_type=Path))
 @click.option("--layout", type=click.Choice(get_args(Preset)), default="auto", help="A preset.")
+@options.marker
 @click.option(
     "--rules",
     type=click.Path(exists=True, dir_okay=False, path_type=Path),
     help="A YAML file with what you would put under layout.rules.",
 )
 @click.option("--json", "as_json", is_flag=True, help="Print the verdicts as JSON.")
-def command(directory: Path, layout: str, rules: Path | None, as_json: bool) -> None:
+def command(
+    directory: Path, layout: str, marker: str | None, rules: Path | None, as_json: bool
+) -> None:
     """Say which checkpoints in DIRECTORY are complete, and why the others are not."""
-    report = _report(directory, _layout(layout, rules))
+    report = _report(directory, _layout(layout, marker, rules))
     lines = [json.dumps(report, indent=2)] if as_json else map(_printable, _lines(report))
     click.echo("\n".join(lines))
 
 
-def _layout(preset: str, rules: Path | None) -> Layout:
+def _layout(preset: str, marker: str | None, rules: Path | None) -> Layout:
+    if (preset != "auto") + bool(marker) + bool(rules) > 1:
+        raise ConfigError("--layout, --marker and --rules exclude each other; give one")
     try:
         if rules and rules.stat().st_size > _MAX_RULES_BYTES:
             raise ConfigError(f"{rules} is larger than 1 MiB; is it the right file?")
         written = (yaml.safe_load(rules.read_bytes()) or {}) if rules else None
+        written = {"marker": marker} if marker else written
         return Layout.model_validate({"preset": preset, "rules": written})
     except ValidationError as error:
-        raise ConfigError(f"{rules}: {explain(error)}") from error
+        raise ConfigError(f"{rules or '--marker'}: {explain(error)}") from error
     except (yaml.YAMLError, RecursionError, OSError) as error:
         raise ConfigError(f"cannot read {rules} as YAML: {error}") from error
 

@@ -62,11 +62,15 @@ class Judge:
         problems = [*self._flaws(save, earlier), *pointing.problems]
         problems += markers.unmet(save, self._evidence, self._rules, self._context.nodes)
         problems += shards.missing(save, self._evidence)
-        if not any(not problem.elsewhere for problem in problems):
+        if all(problem.elsewhere for problem in problems):
             problems += self._doubts(save, outline, earlier, pointing)
-        if not problems:
+        if not problems and (earlier or not self._may_be_half_deleted(save, outline)):
             self._accepted.append(outline)
         return problems
+
+    def _may_be_half_deleted(self, save: Save, outline: Outline) -> bool:
+        """Rotation eats the oldest save file by file, and it is then no measure for others."""
+        return any(shapes.kinds_of(s).keys() > outline.kinds.keys() for s in self._later(save)[:1])
 
     def _flaws(self, save: Save, earlier: Sequence[Outline]) -> Iterator[Problem]:
         for path in sorted(save.files):

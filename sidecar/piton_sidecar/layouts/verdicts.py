@@ -20,7 +20,7 @@ RULES = "rules"
 CAVEAT = (
     "no file marks the end of a save, so a checkpoint counts as complete when it looks like those "
     "before it, and the first when it has rested. To be certain, write a file such as DONE last "
-    "and set layout.rules.marker to its name"
+    "and name it in layout.rules.marker or --marker"
 )
 
 

@@ -1,6 +1,7 @@
 """Making the checkpoint directory what the trainer should resume from."""
 
 import posixpath
+import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -108,7 +109,8 @@ class Restorer:
                 ledger.units[self._names[owner_id]] = held
             ledger.newest_name = self._names[contents.checkpoint.id]
             restored = ledger.units[ledger.newest_name].entries.values()
-            ledger.newest_ns = max((entry.ctime_ns for entry in restored), default=0)
+            # A volume may come from a machine whose clock is ahead. No new save is older.
+            ledger.newest_ns = min(max((e.ctime_ns for e in restored), default=0), time.time_ns())
         ledger.restored = ledger.loose | as_on_disk(root, self._files)
 
     def resume_path(self) -> str | None:

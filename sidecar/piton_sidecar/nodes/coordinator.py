@@ -165,6 +165,7 @@ class Coordinator:
                 if not (self.failed or control.trainer == "gone" or self._abandoned):
                     hopeful_at = now
                 if missing and now - hopeful_at > patience:
+                    self.failed |= missing  # It may have reported done, with its share unsent.
                     raise NotYetError(f"gave up waiting for {name_nodes(missing)} {what}")
                 if missing and now - since > REPORT_AFTER:
                     self._report(missing, what)

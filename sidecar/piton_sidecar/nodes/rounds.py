@@ -13,18 +13,19 @@ from piton.store import Transfer
 from piton_sidecar.checkpoints.draft import Draft, sources_of
 from piton_sidecar.checkpoints.observer import Observer, View
 from piton_sidecar.checkpoints.pins import Pins
-from piton_sidecar.checkpoints.saves import Save, compare
+from piton_sidecar.checkpoints.saves import Save, compare, mtimes
 from piton_sidecar.checkpoints.uploader import NotYetError, Uploaded, Uploader
 from piton_sidecar.disk.tree import Tree
 from piton_sidecar.engine.board import Board
-from piton_sidecar.layouts import survey
+from piton_sidecar.layouts import names, survey
 from piton_sidecar.layouts.model import Unit
 from piton_sidecar.nodes.coordinator import Coordinator
 from piton_sidecar.nodes.mail import Offer
-from piton_sidecar.nodes.union import Union, UnionEvidence, accept, unite
+from piton_sidecar.nodes.union import ShareLostError, Union, UnionEvidence, accept, unite
 
 RETRY_SECONDS = 15.0
 """A node says when it has more. This covers one whose sidecar restarted and forgot."""
+SHARE_TRIES = 8
 
 
 class ReusedNameError(NotYetError):
@@ -36,6 +37,7 @@ class _Failure:
     situation: object
     time: float
     retry_at: float
+    tries: int
 
 
 class GroupUploader(Uploader):
@@ -85,11 +87,9 @@ class GroupUploader(Uploader):
                 self._observer.ledger_changed()
 
     def upload(self, save: Save, view: View, pins: Pins) -> Uploaded:
-        names = {unit.name for unit in view.survey.units}
-        self._failures = {name: each for name, each in self._failures.items() if name in names}
-        self._last_rounds = {
-            name: each for name, each in self._last_rounds.items() if name in names
-        }
+        here = {unit.name for unit in view.survey.units}
+        self._failures = {name: each for name, each in self._failures.items() if name in here}
+        self._last_rounds = {name: each for name, each in self._last_rounds.items() if name in here}
         draft = Draft("checkpoints", self._writer.new_id(save.name), save.name)
         request = Round(
             id=draft.id, name=escape(save.name), layout=view.survey.layout, stage="offer"
@@ -139,8 +139,8 @@ class GroupUploader(Uploader):
             self._coordinator.order(request, union.plan)
         self._send(draft, pins, sources_of(pins, own, unit.pointers))
         shares = accept(union, self._coordinator.receive(request, union.senders))
-        if union.has_files and save.name not in ledger.shared_names:
-            ledger.shared_names.append(save.name)
+        if union.has_files:
+            self._refuse_rewritten(save.name, own)
         return self._list(draft, unit, own, shares)
 
     def _judge(self, save: Save, view: View, tree: Tree, offers: Mapping[int, Offer]) -> Unit:
@@ -174,13 +174,29 @@ class GroupUploader(Uploader):
                 "of different saves; put the step in the name"
             )
 
+    def _refuse_rewritten(self, name: str, own: Tree) -> None:
+        """The pins hold this node's files as they were, but the others may have sent a new save."""
+        now, ended = self._observer.look(fresh=True), max(mtimes(own))
+        replaced = any(now.tree.get(path, old).version != old.version for path, old in own.items())
+        under_way = now.context.trainer != "succeeded" and any(
+            path.startswith(f"{name}/")
+            and entry.mtime_ns > ended
+            and names.matches(names.base(path), names.TEMPORARY)
+            for path, entry in now.tree.items()
+        )
+        if replaced or under_way:
+            raise NotYetError("it is being saved again")
+
     def _note_failure(self, save: Save, view: View, error: NotYetError) -> None:
         now, old = time.monotonic(), self._failures.get(save.name)
         situation = _situation(save, view)
         lasting = view.context.trainer != "running" or save.older
         delay = math.inf if lasting else self._recheck_in or RETRY_SECONDS
         since = old.time if old and old.situation == situation else now
-        self._failures[save.name] = _Failure(situation, since, now + delay)
+        tries = old.tries + 1 if old and old.situation == situation else 1
+        if isinstance(error, ShareLostError) and tries < SHARE_TRIES:
+            delay = 0.0  # In the last flush, nothing else would bring another round.
+        self._failures[save.name] = _Failure(situation, since, now + delay, tries)
         message = f"{save.name} is not stored: {error}"
         if isinstance(error, ReusedNameError):
             self._board.warn(error.reason, message)

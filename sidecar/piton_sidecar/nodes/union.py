@@ -11,6 +11,10 @@ from piton_sidecar.layouts.model import Contents, Evidence, Past, T
 from piton_sidecar.nodes.mail import Offer, Plan, Share
 
 
+class ShareLostError(NotYetError):
+    """A node had its share and did not deliver it, so another round may well succeed."""
+
+
 @dataclass(frozen=True)
 class Union:
     remote: Tree
@@ -47,11 +51,11 @@ def accept(union: Union, shares: Mapping[int, Share]) -> list[FileRecord]:
     records = []
     for rank, share in shares.items():
         if share.problem:
-            raise NotYetError(f"node {rank}: {share.problem}")
+            raise ShareLostError(f"node {rank}: {share.problem}")
         records += [item.record() for item in share.files]
     sent = {(file.path, file.node, file.size, file.mtime_ns) for file in records}
     if sent != {(path, e.node, e.size, e.mtime_ns) for path, e in union.remote.items()}:
-        raise NotYetError("a node sent other files than it had offered")
+        raise ShareLostError("a node sent other files than it had offered")
     return records
 
 

@@ -39,11 +39,18 @@ class Leader(Node):
     _committer: Committer | None = None
     _publishing: "Publishing | None" = None
     _swept = False
+    _finished = False
+    """By this pod's sidecar, before it restarted."""
 
     def start(self) -> None:
         session = self.site.session()
         self.prepare(started=session.started)
         journal = probe(self.control, self.store, self.site.job.storage)
+        if session.started and (last := self.control.persist("store", journal.newest)):
+            self._finished = (last.generation, last.state) == (session.generation, "finished")
+            if self._finished:  # The other nodes are gone, and would answer no more rounds.
+                self.board.update(last_checkpoint=summary(last.newest))
+                return
         self._writer = writer = self._begin(journal, session).writer
         self.site.save_session(writer.entry.generation, started=True)
         self.control.persist("store", writer.mark_ready)
@@ -54,6 +61,10 @@ class Leader(Node):
         self.start_chores(writer.entry.generation, lambda: bool(committer and committer.busy))
 
     def run(self) -> None:
+        if self._finished:
+            while self.control.trainer_running:
+                self.control.sleep(TICK)
+            return
         waiters = Waiters(self.site.state_dir, self.chores)
         while self.control.trainer_running:
             self._tick(waiters)
@@ -177,6 +188,8 @@ class Leader(Node):
         self.finish_chores()
         if fault:
             raise fault
+        # A node can fall silent during the flush.
+        succeeded = succeeded and self._trainer_state() == "succeeded"
         if succeeded:
             self._sweep()
         if self._publishing:

@@ -40,6 +40,7 @@ class Member(Node):
     _entry: Entry | None = None
     _sharer: Sharer | None = None
     _shared_path: str | None = None
+    _damage: str | None = None
     _polled_at = 0.0
     _news_at = 0.0
 
@@ -98,7 +99,10 @@ class Member(Node):
                     if settings and not settings.shared and restorer is None:
                         restorer = self.restorer(self.observe(settings, None))
                     start, chosen = named, self._restore(mail, entry, named, restorer)
-                entry = self._await("to start the group", _later_than(entry), generation)
+                else:
+                    entry = self._await("to start the group", _later_than(entry), generation)
+            if self._damage:  # A restarted sidecar can meet what its first restore did not.
+                raise NodeFailedError(f"cannot restore what the others began from: {self._damage}")
             if start and restorer:
                 self.install(restorer, start.kind, chosen, head="shared by nodes")
             elif start:
@@ -143,6 +147,7 @@ class Member(Node):
                 return None, Restored(damage=str(error)[:1000])
 
         chosen, report = self.control.persist("restore", stage)
+        self._damage = report.damage
         key = f"restored/{start.number}/{self.site.rank}"
         self.control.persist("nodes", lambda: mail.post(key, report))
         return chosen

@@ -1,0 +1,262 @@
+"""Rival writers, `piton prune`, `piton rollback` and a reader, all on one run."""
+
+import itertools
+import shutil
+from contextlib import suppress
+from datetime import UTC, datetime
+from functools import cache, partial
+
+from piton.config import Best, Keep, Storage
+from piton.errors import DamagedError, LockLostError, PitonError, StoreError
+from piton.run import Checkpoint, FileRecord, Holder, Journal, fetch_files, newest_whole
+from piton.run.lock import new_token
+from piton.run.manifest import store_manifest
+from piton.run.restore import load_contents, verify_files
+from piton.store import Upload
+from piton_sidecar.cli import prune, rollback
+from piton_sidecar.engine.control import Control
+from piton_sidecar.engine.holding import Holding, probe
+from tests.simulation.auditor import FAILS_CLOSED, ONE_WRITER, PROGRESS, WHOLE, Auditor
+from tests.simulation.bucket import URL, Bucket, Connection, Weather
+from tests.simulation.substitutes import InlineTransfer, me
+
+LEASE = 4.0
+STORAGE = Storage(url=URL)
+POLICIES = (Keep(last=1), Keep(last=2), Keep(last=1, best=Best(metric="loss")), None)
+
+
+@cache
+def _save_on_disk(scratch, number):
+    """The files of the nth save, which are the same in every schedule."""
+    files = {f"step-{number}/{name}": f"{name} of save {number}".encode() for name in "ab"}
+    for path, content in files.items():
+        (scratch / path).parent.mkdir(exist_ok=True)
+        (scratch / path).write_bytes(content)
+    return files
+
+
+@cache
+def _parsed(command, *arguments):
+    return command.make_context(command.name, [URL, *arguments]).params
+
+
+class Rivals:
+    """Writers here do in brief what the sidecar does; `Cluster` runs the sidecar itself."""
+
+    def __init__(self, world, scratch):
+        self._world, self._random, self._scratch = world, world.random, scratch
+        self._keep = world.random.choice(POLICIES)
+        self._auditor = Auditor(world, self._keep)
+        self._processes = []
+        self._numbers = itertools.count(1)
+        world.bucket = Bucket(world, self._auditor)
+
+    def run(self):
+        self._world.run(self._story, deadline=1000)
+
+    def _story(self):
+        world, random = self._world, self._random
+        world.bucket.weather = Weather.draw(random, worst=0.05, longest_delay=2 * LEASE)
+        self._start("write", self._write)
+        acts = [self._write] * 4 + [self._read] * 2 + [self._prune, self._roll_back, self._damage]
+        for _ in range(random.randint(1, 3)):
+            world.sleep(random.uniform(0, LEASE / 2))
+            act = random.choice(acts)
+            self._start(act.__name__.strip("_"), act)
+        world.until(lambda: not any(each.alive for each in self._processes), pause=1)
+        world.bucket.weather = Weather()
+        world.until(lambda: not world.bucket.late_writes, pause=1)
+        if world.chance(0.2):  # It is the costliest part, and the least varied.
+            self._recover()
+
+    def _start(self, kind, act):
+        world = self._world
+        process = world.process(f"{kind}-{len(self._processes)}", skewed=world.chance(0.3))
+
+        def live():
+            act()
+            process.kill()
+
+        self._processes.append(process)
+        process.spawn(live)
+
+    def _write(self, holder=None, generation=None):
+        world, control, store = self._world, Control(), Connection(me())
+        if holder is None:
+            # With a number, a later attempt takes the lock at once, dead holder or not.
+            number = len(self._processes) if world.chance(0.5) else None
+            holder = Holder(
+                name=me().name, token=new_token(), lease=LEASE, job="job", attempt_number=number
+            )
+        self._restart_after_a_crash(holder, generation)
+        holding = None
+        try:
+            journal = probe(control, store, STORAGE)
+            holding = Holding(
+                control, journal, holder, generation=generation, dead_token=holder.token
+            )
+            writer = holding.writer
+            self._restart_after_a_crash(holder, writer.entry.generation)
+            if generation is None:
+                control.persist("restore", lambda: self._restore(journal, on_disk=False))
+            for _ in range(self._random.choice((1, 1, 2, 3))):
+                self._commit(control, writer)
+                with suppress(StoreError):
+                    if world.chance(0.3):
+                        writer.find_orphans()
+                    writer.collect_garbage()
+            holding.release(finished=world.chance(0.3))
+        except LockLostError:
+            world.note("fenced writers")
+        except DamagedError:
+            holding.abandon()
+
+    def _restart_after_a_crash(self, holder, generation):
+        def restart():
+            if self._world.chance(0.5):
+                self._world.note("restarted sidecars")
+                self._start("restarted", partial(self._write, holder, generation))
+
+        me().on_crash = restart
+
+    def _commit(self, control, writer):
+        world = self._world
+        checkpoint = control.persist("store", lambda: self._upload(writer))
+        try:
+            writer.commit([*writer.entry.checkpoints, checkpoint], keep=self._keep)
+        except StoreError:
+            writer.discard(checkpoint.id)
+            with suppress(StoreError):  # A commit in doubt is no garbage.
+                writer.collect_garbage()
+            control.persist("commit", writer.settle)
+        landed = checkpoint.manifest in self._auditor.contents
+        world.require(landed, ONE_WRITER, "a commit was acknowledged and lost:", checkpoint.id)
+
+    def _upload(self, writer):
+        number, listed = next(self._numbers), writer.entry.checkpoints
+        files = _save_on_disk(self._scratch, number)
+        self._auditor.saves.append(files)
+        owner_id = writer.new_id(f"step-{number}")
+        uploads = [Upload(f"checkpoints/{owner_id}/{path}", self._scratch / path) for path in files]
+        try:
+            contents = InlineTransfer(writer.store).upload(uploads)
+            records = [
+                FileRecord(path, "file", 0o644, 0, upload.key, content)
+                for path, upload, content in zip(files, uploads, contents, strict=True)
+            ]
+            manifest = store_manifest(writer.store, owner_id, records)
+        except StoreError:
+            writer.discard(owner_id)
+            raise
+        return Checkpoint(
+            id=owner_id,
+            name=f"step-{number}",
+            manifest=manifest,
+            bytes=0,
+            time=datetime.fromtimestamp(me().wall_ns() / 1e9, UTC),
+            step=number,
+            metrics={"loss": self._random.random()},
+            needs=(self._random.choice(listed).id,) if listed and self._world.chance(0.2) else (),
+        )
+
+    def _read(self):
+        journal, control = Journal(Connection(me())), Control()
+        me().slowness = self._random.choice((1, 10))
+        with suppress(DamagedError):
+            control.persist("restore", lambda: self._restore(journal, on_disk=True))
+
+    def _restore(self, journal, *, on_disk):
+        """Its answer must have been the right one at some instant while it ran."""
+        world, auditor, alarms, tries = self._world, self._auditor, [], []
+        first = len(auditor.history)
+
+        def fetch(entry, checkpoint):
+            tries.append(checkpoint)
+            files = load_contents(journal.store, entry, checkpoint).merged()
+            if on_disk:
+                self._fetch(journal.store, files, entry, checkpoint)
+            else:
+                verify_files(InlineTransfer(journal.store), files)
+            return checkpoint
+
+        def alarm(message):
+            alarms.append(message)
+            world.note("fallbacks from damage")
+            world.require(auditor.is_damaged(tries[-1].model_dump()), FAILS_CLOSED, message)
+
+        def states():
+            return [[], *(entry["checkpoints"] for entry in auditor.history)][first:]
+
+        try:
+            chosen = newest_whole(journal, fetch, alarm)
+        except DamagedError as error:
+            world.note("restores that stopped at damage")
+            hopeless = any(listed and all(map(auditor.is_damaged, listed)) for listed in states())
+            world.require(hopeless, FAILS_CLOSED, "gave up early:", error)
+            raise
+        world.note("restores")
+        if len(tries) > len(alarms) + 1:
+            world.note("checkpoints pruned under a reader")
+        right = any(self._is_right(chosen, listed, warned=bool(alarms)) for listed in states())
+        world.require(right, FAILS_CLOSED, "restored", chosen and chosen.id, "of", states())
+
+    def _is_right(self, chosen, listed, *, warned):
+        if chosen is None:
+            return not listed
+        for each in reversed(listed):
+            if each["id"] == chosen.id:
+                return True
+            if not (warned and self._auditor.is_damaged(each)):
+                break
+        return False
+
+    def _fetch(self, store, files, entry, checkpoint):
+        folder = self._scratch / f"restored-by-{me().name}"
+        try:
+            fetch_files(InlineTransfer(store), files, folder)
+            found = {str(p.relative_to(folder)): p.read_bytes() for p in folder.glob("*/*")}
+        finally:
+            shutil.rmtree(folder)
+        saved = {}
+        for each in filter(None, map(entry.find, (checkpoint.id, *checkpoint.needs))):
+            saved |= _save_on_disk(self._scratch, each.step)
+        self._world.require(found == saved, WHOLE, "restored", found)
+
+    def _prune(self):
+        keep, flags = self._keep, []
+        if keep:
+            flags += ["--keep-last", str(keep.last)]
+        if keep and keep.best:
+            flags += ["--keep-best", "1", "--metric", "loss", "--mode", "min"]
+        self._command("prunes", prune.command, *flags)
+
+    def _roll_back(self):
+        if listed := self._auditor.listed:
+            self._command("rollbacks", rollback.command, self._random.choice(listed)["name"])
+
+    def _command(self, what, command, *arguments):
+        with suppress(PitonError):
+            command.callback(**_parsed(command, *arguments))
+            self._world.note(what)
+
+    def _damage(self):
+        if listed := self._auditor.listed:
+            self._auditor.damage(self._random.choice(listed[-2:]))
+
+    def _recover(self):
+        """Once the faults stop, a new writer gets the lock, commits, and leaves no garbage."""
+        world, control, journal = self._world, Control(), Journal(Connection(me()))
+        started = world.now
+        world.note("recoveries")
+        holding = Holding(control, journal, Holder(name="last", token=new_token(), lease=60))
+        world.require(world.now - started < 15, PROGRESS, "a dead holder kept the lock")
+        with suppress(DamagedError):
+            self._restore(journal, on_disk=False)
+        self._commit(control, holding.writer)
+        holding.writer.find_orphans()
+        holding.writer.collect_garbage()
+        holding.release()
+        areas = ("checkpoints/", "manifests/")
+        ids = {key.split("/")[1] for key in world.bucket.objects if key.startswith(areas)}
+        garbage = ids - {each["id"] for each in self._auditor.listed}
+        world.require(not garbage, PROGRESS, "garbage is left:", sorted(garbage))

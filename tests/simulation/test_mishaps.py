@@ -1,0 +1,142 @@
+"""Single faults at the worst instant. The cluster's own checks judge each run."""
+
+from dataclasses import replace
+
+import pytest
+
+from piton.errors import UnavailableError
+from tests.simulation.cluster import Cluster
+from tests.simulation.kernel import World
+from tests.simulation.substitutes import substituted
+from tests.simulation.training import LAST_STEP, Habits
+
+TWO_NODES = Habits(
+    "collective", 2, rotates=False, renames=True, final_files=False, saved_twice=None, shirked=None
+)
+LAST = f"step_{LAST_STEP}"
+
+
+@pytest.fixture
+def play():
+    """Runs a job whose only faults are those of `script`, which must run to its end."""
+
+    def play(script, **habits):
+        cluster, ended = Cluster(World(0), scratch, replace(TWO_NODES, **habits)), []
+        cluster.stormy = False
+        cluster.storm = lambda: ended.append(script(cluster, cluster.world))
+        cluster.run()
+        assert ended
+        return cluster.world.counts
+
+    with substituted() as scratch:
+        yield play
+
+
+def until_key(world, *parts):
+    def is_there():
+        return any(all(part in key for part in parts) for key in world.bucket.objects)
+
+    world.until(is_there, pause=0.005)
+
+
+def hold_back_the_last_round(cluster, world):
+    """Node 0 hears that all are done before it asks for the last checkpoint."""
+    leader = cluster.current[0]
+    world.until((leader.disk.root / f"step_{LAST_STEP - 1}/.metadata").exists, pause=0.005)
+    leader.trainer.pause(15)
+    world.sleep(14)
+    leader.sidecar.pause(10)
+    until_key(world, "notes/1-done")
+
+
+def test_a_sidecar_restarts_just_as_the_group_becomes_ready(play):
+    def script(cluster, world):
+        until_key(world, "restored/")
+        cluster.current[1].restart_sidecar()
+        cluster.current[1].sidecar.pause(5)
+
+    assert play(script)["attempts"] == 1
+
+
+def test_a_restarted_sidecar_cannot_restore_what_the_others_began_from(play):
+    def script(cluster, world):
+        world.until(lambda: len(cluster.auditor.listed) == 2, pause=0.005)
+        first = cluster.current[1]
+        for pod in cluster.current:
+            pod.kill()
+        world.until(lambda: cluster.current[1] is not first, pause=0.005)
+        world.bucket.objects.pop(next(k for k in world.bucket.objects if "restored/" in k))
+        member = cluster.current[1]
+        until_key(world, "restored/")
+        member.restart_sidecar()
+        member.sidecar.pause(5)
+        world.until(lambda: cluster.current[0].training)
+        manifest = cluster.auditor.listed[-1]["manifest"]
+        cluster.auditor.damaged.add(manifest)
+        del world.bucket.objects[manifest]
+
+    assert play(script)["sidecars that ended with NodeFailed"]
+
+
+def test_a_sidecar_restarts_between_its_last_offer_and_its_share(play):
+    def script(cluster, world):
+        hold_back_the_last_round(cluster, world)
+        until_key(world, LAST, "/plan")
+        cluster.current[1].restart_sidecar()
+
+    assert play(script)["attempts"] == 1
+
+
+def test_the_last_commit_fails_once_after_the_shares_have_come(play):
+    def script(cluster, world):
+        refused = []
+
+        def refuse_once(key):
+            if key.startswith("manifests/") and LAST in key and not refused:
+                refused.append(key)
+                raise UnavailableError("refused")
+
+        world.bucket.before_put = refuse_once
+        world.until(lambda: refused)
+
+    assert play(script)["attempts"] == 1
+
+
+def test_a_node_is_lost_after_it_reported_done_and_before_its_last_share(play):
+    def script(cluster, world):
+        hold_back_the_last_round(cluster, world)
+        cluster.current[1].sidecar.kill()
+        world.sleep(25)
+        cluster.current[1].kill()
+
+    assert play(script)["attempts"] == 2
+
+
+def test_a_name_is_saved_again_between_the_question_and_the_offer(play):
+    def script(cluster, world):
+        world.until(lambda: cluster.current[1].training, pause=0.005)
+        cluster.current[1].sidecar.pause(6)
+
+    assert play(script, saved_twice=1)["names saved twice"]
+
+
+def test_a_volume_moves_to_a_machine_whose_clock_is_behind(play):
+    def script(cluster, world):
+        world.until(lambda: cluster.auditor.listed, pause=0.005)
+        old = cluster.current[0]
+        old.kill()
+        cluster.current[0] = new = cluster.add(old.attempt, 0, old.volume)
+        new.trainer.wall_offset = new.sidecar.wall_offset = old.sidecar.wall_offset - 600
+
+    assert play(script, nodes=1)["resumed trainers"]
+
+
+def test_node_0_restarts_after_it_finished_the_run(play):
+    def script(cluster, world):
+        history = cluster.auditor.history
+        world.until(lambda: history and history[-1]["state"] == "finished", pause=0.001)
+        cluster.current[0].restart_sidecar()
+        cluster.current[0].sidecar.pause(10)
+
+    counts = play(script, final_files=True)
+    assert (counts["restarted sidecars"], counts["attempts"]) == (1, 1)

@@ -1,0 +1,84 @@
+"""The simulation can fail: each test removes one safeguard, and expects a broken guarantee."""
+
+from contextlib import suppress
+
+import pytest
+
+from piton.errors import StoreError
+from piton.run import Journal, Writer, journal, writer
+from piton.store import receiving
+from piton_sidecar.nodes.coordinator import Coordinator
+from piton_sidecar.nodes.rounds import GroupUploader
+from piton_sidecar.roles.member import Member
+from tests.simulation.auditor import FAILS_CLOSED, ONE_WRITER, RETENTION, STORED, WHOLE
+from tests.simulation.kernel import Violation
+from tests.simulation.schedules import simulate
+
+
+def caught(scenario, *guarantees):
+    with pytest.raises(Violation, match="|".join(guarantees)):
+        simulate(scenario, range({"rivals": 3000, "nodes": 200}[scenario]))
+
+
+def test_a_removed_fence(monkeypatch):
+    monkeypatch.setattr(Journal, "put_once", lambda self, key, data: self.store.put(key, data))
+    caught("rivals", ONE_WRITER)
+
+
+def test_looking_before_writing_in_place_of_the_fence(monkeypatch):
+    monkeypatch.setitem(Journal.__init__.__kwdefaults__, "fenced", False)
+    caught("rivals", ONE_WRITER)
+
+
+def test_deleting_old_entries_in_place_of_blanking(monkeypatch):
+    def delete_behind(self, entry):
+        with suppress(StoreError):
+            self.store.delete([journal.entry_key(entry.sequence - journal.READABLE_ENTRIES)])
+
+    monkeypatch.setattr(Journal, "blank_behind", delete_behind)
+    caught("rivals", ONE_WRITER)
+
+
+def test_discarding_a_commit_that_is_in_doubt(monkeypatch):
+    monkeypatch.setattr(Writer, "discard", lambda self, owner_id: self._doomed.add(owner_id))
+    caught("rivals", WHOLE, RETENTION)
+
+
+def test_retention_that_keeps_only_the_newest(monkeypatch):
+    monkeypatch.setattr(writer, "retained", lambda checkpoints, keep: tuple(checkpoints[-1:]))
+    caught("rivals", RETENTION)
+
+
+def test_taking_an_unreachable_store_for_an_empty_run(monkeypatch):
+    newest = Journal.newest
+
+    def newest_or_none(self):
+        with suppress(StoreError):
+            return newest(self)
+
+    monkeypatch.setattr(Journal, "newest", newest_or_none)
+    caught("rivals", FAILS_CLOSED)
+
+
+def test_restoring_without_verifying(monkeypatch):
+    def unverified(store, key, content, index):
+        yield memoryview(store.get(key))
+
+    monkeypatch.setattr(receiving, "read_part", unverified)
+    caught("rivals", WHOLE)
+
+
+def test_committing_without_judging_the_union(monkeypatch):
+    monkeypatch.setattr(GroupUploader, "_judge", lambda self, save, *_: save.unit)
+    caught("nodes", WHOLE)
+
+
+def test_finishing_without_waiting_for_the_other_nodes(monkeypatch):
+    monkeypatch.setattr(Coordinator, "await_done", lambda *_: None)
+    monkeypatch.setattr(Coordinator, "all_succeeded", True)
+    caught("nodes", STORED)
+
+
+def test_a_node_that_succeeds_without_waiting_for_node_0(monkeypatch):
+    monkeypatch.setattr(Member, "_finish", lambda self: None)
+    caught("nodes", STORED)

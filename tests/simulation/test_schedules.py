@@ -1,0 +1,39 @@
+"""A quick slice of the schedules. A failure names the command that replays it."""
+
+from tests.simulation.schedules import simulate
+
+STORE_FAULTS = {"crashes", "late writes", "lost replies", "pauses", "refused requests"}
+
+
+def test_rival_writers_and_a_reader_keep_the_guarantees():
+    counts = simulate("rivals", range(300))
+    assert counts.keys() >= STORE_FAULTS | {
+        "fallbacks from damage",
+        "fenced writers",
+        "pruned checkpoints",
+        "prunes",
+        "recoveries",
+        "restarted sidecars",
+        "rollbacks",
+        "skewed clocks",
+    }
+
+
+def test_nodes_commit_as_one_and_finish_when_the_faults_stop():
+    counts = simulate("nodes", range(40))
+    assert counts.keys() >= STORE_FAULTS | {
+        "duplicate ranks",
+        "killed pods",
+        "names saved twice",
+        "restarted sidecars",
+        "resumed trainers",
+        "saves to which a node wrote nothing",
+        "shares written late",
+        "slow nodes",
+        "stale pods",
+    }
+
+
+def test_a_seed_gives_the_same_schedule_again():
+    for scenario, seeds in (("rivals", range(10)), ("nodes", range(2))):
+        assert simulate(scenario, seeds) == simulate(scenario, seeds)

@@ -1,0 +1,146 @@
+"""A distributed trainer that saves small, labelled files in one of several habits."""
+
+import os
+import pickle
+import shutil
+from dataclasses import dataclass
+
+from tests.simulation.substitutes import me
+
+LAST_STEP = 4
+_EVERY_RANK = {"marker": "DONE", "perRank": [{"files": r"r(?P<rank>\d+)of(?P<ranks>\d+)\.bin"}]}
+LAYOUTS = {
+    "collective": {"preset": "auto"},
+    "uncoordinated": {"rules": _EVERY_RANK},
+    "node 0 only": {"rules": {"marker": "DONE"}},
+}
+"""Collective is torch.distributed.checkpoint. Uncoordinated nodes write whenever they get to it."""
+
+
+class PeerLostError(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Habits:
+    style: str
+    nodes: int
+    rotates: bool
+    renames: bool
+    """A file appears by a rename, and is never seen half-written."""
+    final_files: bool
+    saved_twice: int | None
+    """A step that is saved again under its name."""
+    shirked: int | None
+    """A step at which the last node writes nothing."""
+
+    @classmethod
+    def draw(cls, world):
+        random = world.random
+        nodes, style = random.choice((1, 2, 2, 2, 3, 3)), random.choice(list(LAYOUTS))
+        sharded = nodes > 1 and style != "node 0 only"
+        twice = style != "uncoordinated" and world.chance(0.3)
+        shirks = sharded and not twice and world.chance(0.3)
+        return cls(
+            style,
+            nodes,
+            rotates=world.chance(0.4),
+            renames=world.chance(0.5),
+            final_files=world.chance(0.5),
+            saved_twice=random.randrange(1, LAST_STEP) if twice else None,
+            shirked=random.randrange(1, LAST_STEP) if shirks else None,
+        )
+
+    def files(self, step, label):
+        """The shards by rank, and the marker that node 0 writes."""
+        folder, ranks = f"step_{step}", range(1 if self.style == "node 0 only" else self.nodes)
+        if self.style == "collective":
+            names = [f"__{rank}_0.distcp" for rank in ranks]
+            marker = ".metadata", pickle.dumps({"shards": names, "save": label}, protocol=2)
+        else:
+            names = [f"r{rank}of{len(ranks)}.bin" for rank in ranks]
+            marker = "DONE", label.encode()
+        shards = [(f"{folder}/{name}", f"{name} {label}".encode()) for name in names]
+        return shards, (f"{folder}/{marker[0]}", marker[1])
+
+
+class Training:
+    """The trainers of one generation, which meet at barriers."""
+
+    def __init__(self, world, habits, auditor, generation):
+        self._world, self._habits, self._auditor = world, habits, auditor
+        self._generation = generation
+        self._arrivals = {}
+        self.starts = {}
+        self.succeeded = set()
+        self.broken = False
+        self.last_save = None
+
+    def final_file(self, rank):
+        return f"result-of-{'abc'[rank]}.txt", f"{self._generation} {rank}".encode()
+
+    def train(self, rank, disk, first_step):
+        """Whether it exits 0."""
+        habits = self._habits
+        try:
+            self._meet(rank, "start")
+            for step in range(first_step, LAST_STEP + 1):
+                for turn in range(2 if step == habits.saved_twice else 1):
+                    self._world.sleep(self._world.random.uniform(0.05, 2.5))
+                    self._save(rank, disk, step, f"{self._generation} step {step} turn {turn}")
+                if habits.rotates:
+                    shutil.rmtree(disk.root / f"step_{step - 2}", ignore_errors=True)
+                    disk.changed()
+        except PeerLostError:
+            return False
+        if habits.final_files:
+            self._write(disk, *self.final_file(rank))
+        self.succeeded.add(rank)
+        return True
+
+    def _save(self, rank, disk, step, label):
+        world, habits = self._world, self._habits
+        shards, marker = habits.files(step, label)
+        self._meet(rank, label)
+        if rank == 0:
+            self.last_save = dict([*shards, marker])
+            self._auditor.saves.append(self.last_save)
+            if label.endswith("turn 1"):
+                world.note("names saved twice")
+        if rank and habits.style == "uncoordinated" and world.chance(0.3):
+            world.note("shares written late")
+            world.sleep(world.random.uniform(1, 8))
+        if rank >= len(shards) or (step == habits.shirked and rank == habits.nodes - 1):
+            world.note("saves to which a node wrote nothing")
+        else:
+            self._write(disk, *shards[rank], opened=lambda: self._begin_again(rank, label))
+        if habits.style == "collective":
+            self._meet(rank, f"{label} written")
+        if rank == 0:
+            self._write(disk, *marker)
+
+    def _begin_again(self, rank, label):
+        """A second save of a name cannot be told from the first until node 0's disk shows it."""
+        if label.endswith("turn 1") and self._habits.style == "collective":
+            self._meet(rank, f"{label} begun")
+
+    def _write(self, disk, name, content, opened=lambda: None):
+        path = disk.root / name
+        path.parent.mkdir(exist_ok=True)
+        written = path.with_name(f"{path.name}.tmp") if self._habits.renames else path
+        with written.open("wb", buffering=0) as file:
+            for half in (content[: len(content) // 2], content[len(content) // 2 :]):
+                file.write(half)
+                os.utime(file.fileno(), ns=(me().wall_ns(),) * 2)
+                disk.changed()
+                opened()
+                self._world.sleep(self._world.random.uniform(0, 0.1))
+        written.rename(path)
+        disk.changed()
+
+    def _meet(self, rank, barrier):
+        arrived = self._arrivals.setdefault(barrier, set())
+        arrived.add(rank)
+        self._world.until(lambda: self.broken or len(arrived) == self._habits.nodes, pause=0.1)
+        if len(arrived) < self._habits.nodes:
+            raise PeerLostError

@@ -11,6 +11,13 @@ def seaweed():
         yield server
 
 
+@pytest.fixture(scope="package", autouse=True)
+def _seaweed_starts_early(request):
+    """It holds writes back for its first 15 s, in which other tests can run."""
+    if any("seaweed" in item.name for item in request.session.items):
+        request.getfixturevalue("seaweed")
+
+
 @pytest.fixture(params=["directory", "minio", "seaweed"])
 def any_store(request, tmp_path_factory):
     if request.param == "directory":

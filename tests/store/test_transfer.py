@@ -158,6 +158,14 @@ def test_a_failed_upload_raises_its_own_error_even_if_the_abort_fails(faulty, pr
     assert proxy.count(method="DELETE") == 1
 
 
+def test_a_silent_store_does_not_hold_up_the_clean_up(proxy, s3_url, tmp_path, monkeypatch):
+    monkeypatch.setattr("piton.store.transfer._ABORT_SECONDS", 0.1)
+    proxy.answer(403, when=is_part)
+    proxy.hang(method="DELETE")
+    with pytest.raises(ForbiddenError):
+        upload(proxy.store(s3_url, timeout=3600), "k", write(tmp_path / "f", PART + 1))
+
+
 def test_an_error_in_a_worker_reaches_the_caller(tmp_path):
     uploads = [Upload(name, write(tmp_path / name, 1)) for name in "abc"]
     with pytest.raises(ZeroDivisionError):
@@ -210,7 +218,7 @@ def test_a_previous_version_that_is_no_good_is_not_used(faulty, proxy, tmp_path,
         "deleted": lambda: faulty.delete(["1"]),
         "overwritten": lambda: faulty.put("1", bytes(size)),
         "overwritten late": lambda: proxy.call(lambda _: faulty.put("1", bytes(size)), **copying),
-        "uncopyable": lambda: proxy.answer(501, **copying),
+        "uncopyable": lambda: proxy.answer(500, **copying),
     }[fate]()
     upload(faulty, "2", path, previous)
     assert faulty.get("2") == path.read_bytes()

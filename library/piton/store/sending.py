@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from functools import partial
 
-from piton.errors import StoreError, UnavailableError
+from piton.errors import StoreError
 from piton.store.base import Multipart, ObjectInfo, Store
 from piton.store.body import Body
 from piton.store.content import Content, Stored, Upload, part_size_for, part_sizes
@@ -33,9 +33,9 @@ class Sending(ABC):
         for index, size in enumerate(self._sizes):
             yield Task(size, partial(self._run, index))
 
-    def abort(self) -> None:
-        if self._multipart:
-            self._multipart.abort()
+    @property
+    def unfinished(self) -> Multipart | None:
+        return self._multipart
 
     @abstractmethod
     def _send(self, index: int) -> None: ...
@@ -60,7 +60,7 @@ class Sending(ABC):
             self._begin().put(index, body)
 
     def _copied(self, index: int, source: Store, stored: Stored) -> bool:
-        """Try a copy inside the store. After a refusal, the caller sends the bytes instead."""
+        """Try a copy inside the store. If that fails, the caller sends the bytes instead."""
         if self._size < _WORTH_COPYING or not self._store.copies_from(source):
             return False
         try:
@@ -70,8 +70,6 @@ class Sending(ABC):
                 self._store.copy(self._key, source, info)
             else:
                 self._begin().copy(index, source, info, self._sizes[index])
-        except UnavailableError:
-            raise
         except StoreError:
             self._original = None
             return False

@@ -2,13 +2,14 @@
 
 import os
 import secrets
+import threading
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
 from piton.errors import ChangedError, DiskError
-from piton.store.base import ObjectInfo, Store
+from piton.store.base import Multipart, ObjectInfo, Store
 from piton.store.cancel import Scope
 from piton.store.content import PART_SIZE, Content, Download, Stored, Upload, part_sizes
 from piton.store.limits import Concurrency, default_concurrency
@@ -16,6 +17,8 @@ from piton.store.local import LocalFile
 from piton.store.receiving import Receiving
 from piton.store.sending import Sending, SendingFile, SendingObject
 from piton.store.workers import Task, Workers
+
+_ABORT_SECONDS = 10.0
 
 
 class Transfer:
@@ -99,9 +102,8 @@ class Transfer:
         try:
             self._workers.run(task for each in objects for task in each.tasks())
         except BaseException:
-            with Scope().active():  # The caller's scope may be the one that was cancelled.
-                for each in objects:
-                    each.abort()
+            if unfinished := [each.unfinished for each in objects if each.unfinished]:
+                _abort(unfinished)
             raise
 
     def _stat(self, keys: Iterable[str]) -> dict[str, ObjectInfo]:
@@ -112,3 +114,16 @@ class Transfer:
 
         self._workers.run((Task(0, partial(stat, key)) for key in keys), report=False)
         return infos
+
+
+def _abort(uploads: Iterable[Multipart]) -> None:
+    """In a scope of its own: the caller's may be cancelled, and the store may be silent."""
+    scope = Scope()
+    deadline = threading.Timer(_ABORT_SECONDS, scope.cancel)
+    deadline.start()
+    try:
+        with scope.active():
+            for upload in uploads:
+                upload.abort()
+    finally:
+        deadline.cancel()

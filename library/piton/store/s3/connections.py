@@ -2,6 +2,7 @@
 
 import base64
 import http.client
+import io
 import os
 import socket
 import ssl
@@ -116,7 +117,7 @@ class Connection:
         # Not the pool itself: that cycle would keep the sockets of a dropped store open.
         self._counters, self._pace, self._pool = pool.counters, pool.pace, weakref.ref(pool)
         self._socket, self._proxy = sock, proxy
-        self._stream = sock.makefile("rb", buffering=_BUFFER)
+        self._stream = io.BufferedReader(sock.makefile("rb", buffering=0), _BUFFER)
         self._scope: Scope | None = None
         self._response: Response | None = None
         self._reusable = False

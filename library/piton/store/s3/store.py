@@ -161,11 +161,13 @@ class S3Store(Store):
             after = ""
         elif not after.startswith(full):
             return iter(())  # All that could match sorts lower. MinIO refuses to be asked.
+        if full.rpartition("/")[2] and "/" in after.removeprefix(full):
+            # SeaweedFS would stop at the end of the folder that `after` is in.
+            infos = (info for info in list_objects(self.client, full) if info.key > after)
+            return islice(self._named(infos), limit)
         # One more, in case the first is the folder marker that a console makes for our prefix.
-        extra = bool(limit and not prefix and not after)
-        infos = list_objects(self.client, full, after=after, limit=limit and limit + extra)
-        named = (replace(info, key=info.key.removeprefix(self._prefix)) for info in infos)
-        return islice((info for info in named if info.key), limit)
+        most = limit and limit + (not prefix and not after)
+        return islice(self._named(list_objects(self.client, full, after=after, limit=most)), limit)
 
     def children(self, prefix: str = "") -> Iterator[str]:
         full = self._prefix + check_prefix(prefix)
@@ -197,6 +199,11 @@ class S3Store(Store):
         tasks = (Task(0, partial(abort, self._full(key))) for key in set(keys))
         Workers(default_concurrency(), None).run(tasks)
         return len(aborted)
+
+    def _named(self, infos: Iterable[ObjectInfo]) -> Iterator[ObjectInfo]:
+        for info in infos:
+            if key := info.key.removeprefix(self._prefix):
+                yield ObjectInfo(key, info.size, info.etag, info.modified)
 
     def _full(self, key: str) -> str:
         full = self._prefix + check_key(key)

@@ -22,11 +22,11 @@ def attached_pods(seen: Observed) -> list[Pod]:
 
 def must_be_replaced(pod: Pod) -> bool:
     """Only a new pod goes through a restore."""
-    if not pod.active or pod.failing or pod.stored:
+    if not pod.active or pod.stored:
         return False
     if pod.annotation(names.REPLACE_ANNOTATION) and pod.last_ended(pod.trainer):
         return True
-    fatal = endings.fatal_ending(pod)
+    fatal = None if pod.failing else endings.fatal_ending(pod)
     # A hopeless pod that has not begun to train stays, so that its owner does not spin.
     return fatal is not None and (fatal.kind != "hopeless" or pod.running(pod.trainer))
 

@@ -1,0 +1,317 @@
+"""Restarts, backoff and endings, on the pure decision function."""
+
+import random
+from datetime import timedelta
+
+import pytest
+
+from piton_operator.decide.objects import Pod
+from piton_sidecar.contract import EXIT_ANNOTATION, Notice, Outcome
+from tests.operator.world import World, checkpoint
+
+
+def fatal(retry):
+    notice = Notice(reason="Damaged", message="all checkpoints are damaged")
+    return Outcome(stored=False, fatal=notice, retry=retry).model_dump_json()
+
+
+def test_trainer_that_exits_zero_is_no_success_until_stored():
+    world = World()
+    [pod] = world.start()
+    world.exit(pod, "trainer", 0)
+    assert world.settle(3600).phase == "Finishing"
+    assert pod["metadata"]["annotations"][EXIT_ANNOTATION] == "0"
+
+    world.end(pod, 0, step=7)
+    status = world.settle()
+    assert (status.phase, status.last_checkpoint.step, status.restarts) == ("Succeeded", 7, 0)
+    assert (len(world.jobs), Pod(pod).deleting) == (1, False)
+
+
+def test_failed_trainer_may_flush_without_a_deadline_and_keeps_its_logs():
+    world = World()
+    [pod] = world.start()
+    world.exit(pod, "trainer", 3)
+    assert world.settle(3600).phase == "Finishing"
+    assert pod["metadata"]["annotations"][EXIT_ANNOTATION] == "3"
+
+    world.end(pod, 3)
+    assert "status 3" in world.settle().message
+    world.start()
+    assert (len(world.jobs), Pod(pod).deleting) == (2, False)
+
+
+def test_backoff_doubles_up_to_a_limit_and_the_job_fails_in_the_end():
+    world, waits = World(maxRestarts=8), []
+    for _ in range(9):
+        world.end(*world.start(), 1)
+        status = world.settle()
+        if status.next_attempt_time:
+            waits.append((status.next_attempt_time - world.now).seconds)
+            assert world.settle(waits[-1] - 1).attempt == status.attempt
+    assert waits == [5, 10, 20, 40, 80, 160, 300, 300]
+    assert (status.phase, status.restarts) == ("Failed", 8)
+    assert status.condition("Failed").reason == "TooManyFailures"
+    assert world.settle(3600).attempt == 9
+    assert len(world.jobs) == 1
+
+
+@pytest.mark.parametrize(("steps", "phase"), [([1, 2, 3], "Restarting"), ([1, 1], "Failed")])
+def test_only_failures_since_the_last_commit_count(steps, phase):
+    world = World(maxRestarts=1)
+    for step in steps:
+        world.end(*world.start(), 1, step=step)
+        world.settle()
+    assert world.status.phase == phase
+
+
+@pytest.mark.parametrize("disrupt", [World.evict, World.delete])
+def test_disrupted_trainer_that_exits_zero_restarts_for_free(disrupt):
+    world = World(maxRestarts=0)
+    [pod] = world.start()
+    disrupt(world, pod)
+    world.exit(pod, "trainer", 0)
+    assert world.settle(100).attempt == 1, "its sidecar is still flushing"
+    assert EXIT_ANNOTATION not in pod["metadata"]["annotations"]
+
+    world.reap()
+    status = world.settle()
+    assert (status.attempt, status.restarts, status.failures) == (2, 1, 0)
+
+
+def test_pod_on_a_dead_node_is_given_up_after_its_deadline():
+    world = World()
+    world.evict(*world.start())
+    assert world.settle(120).attempt == 1
+    assert world.plan().wake_at == world.now + timedelta(seconds=5)
+    assert world.settle(5).attempt == 2
+
+
+def test_eviction_that_never_happened_is_ignored():
+    world = World()
+    [pod] = world.start()
+    pod["status"]["conditions"].append({"type": "DisruptionTarget", "status": "True"})
+    assert world.settle().phase == "Running"
+
+
+@pytest.mark.parametrize(("reason", "phase"), [("OutOfcpu", "Restarting"), ("Evicted", "Failed")])
+def test_rejection_by_the_node_is_free_but_an_overrun_limit_is_not(reason, phase):
+    world = World(maxRestarts=0)
+    world.settle()
+    world.start_pod(0, running=False)["status"] |= {"phase": "Failed", "reason": reason}
+    status = world.settle()
+    assert (status.phase, reason in status.message) == (phase, True)
+
+
+def test_failed_init_container_is_named():
+    world = World(maxRestarts=0)
+    [pod] = world.start(running=False)
+    pod["status"]["initContainerStatuses"].insert(0, {"name": "fetch"})
+    world.exit(pod, "fetch", 2)
+    pod["status"]["phase"] = "Failed"
+    assert "Init container fetch" in world.settle().message
+
+
+def test_deleted_job_is_replaced_once_its_pods_are_gone():
+    world = World()
+    [pod] = world.start()
+    world.jobs.clear()
+    assert (world.settle().attempt, Pod(pod).deleting) == (1, True)
+    world.reap()
+    assert world.settle().attempt == 2
+
+
+@pytest.mark.parametrize(("retry", "phase"), [(True, "Restarting"), (False, "Failed")])
+def test_fatal_error_of_the_sidecar_ends_the_attempt(retry, phase):
+    world = World()
+    [pod] = world.start()
+    world.sidecar_dies(pod, exitCode=1, message=fatal(retry))
+    status = world.settle()
+    assert (status.phase, status.last_attempt.reason) == (phase, "Damaged")
+    assert Pod(pod).deleting
+    assert not world.jobs
+
+
+@pytest.mark.parametrize("message", ["", "Traceback", "[]", '{"stored": "x"}'])
+def test_sidecar_killed_without_an_outcome_leaves_the_trainer_alone(message):
+    world = World()
+    [pod] = world.start()
+    world.sidecar_dies(pod, exitCode=137, reason="OOMKilled", message=message)
+    status = world.settle()
+    assert (status.phase, status.condition("Healthy").reason) == ("Running", "SidecarOOMKilled")
+
+
+def test_helper_container_that_outlives_the_trainer_is_named_and_cannot_hide_a_failure():
+    containers = [{"name": "trainer", "image": "a"}, {"name": "board", "image": "b"}]
+    for code, phase, text in [(0, "Finishing", "container board"), (1, "Restarting", "status 1")]:
+        world = World(container="trainer", template={"spec": {"containers": containers}})
+        [pod] = world.start()
+        world.exit(pod, "trainer", code)
+        world.exit(pod, "piton-finish", code)
+        status = world.settle()
+        assert (status.phase, text in status.message, Pod(pod).deleting) == (
+            phase,
+            True,
+            bool(code),
+        )
+
+
+def test_nodes_succeed_only_together():
+    world = World(nodes=2)
+    first, second = world.start()
+    world.end(first, 0)
+    assert world.settle().phase == "Running"
+    world.end(second, 0)
+    assert world.settle().phase == "Succeeded"
+
+
+def test_one_failed_node_ends_all_after_a_short_wait():
+    world = World(nodes=3)
+    pods = world.start()
+    world.exit(pods[2], "trainer", 1)
+    assert world.settle(29).last_attempt is None
+    assert world.settle(1).failures == 1
+    assert all(Pod(pod).deleting for pod in pods)
+
+
+@pytest.mark.parametrize("gone", [False, True])
+def test_crash_that_follows_from_a_peers_eviction_is_free_even_if_seen_late(gone):
+    world = World(nodes=2, maxRestarts=0)
+    first, second = world.start()
+    world.evict(second)
+    world.now += timedelta(seconds=3)
+    world.exit(first, "trainer", 1)
+    if gone:
+        world.reap()
+    status = world.settle(60)
+    assert (status.last_attempt.reason, status.failures) == ("Disrupted", 0)
+
+
+@pytest.mark.parametrize("gone", [False, True])
+def test_peers_deleted_after_a_crash_do_not_excuse_it(gone):
+    world = World(nodes=2, maxRestarts=0)
+    first, second = world.start()
+    world.end(second, 1)
+    world.now += timedelta(seconds=1)
+    world.delete(first)
+    if gone:
+        world.reap()
+    assert world.settle().phase == "Failed"
+
+
+def test_suspension_is_no_restart_and_resuming_applies_edits():
+    world = World()
+    [pod] = world.start()
+    world.training_job["spec"]["nodes"] = 2
+    status = world.settle()
+    assert (status.phase, status.condition("Warning").reason) == ("Running", "EditPending")
+
+    world.training_job["spec"]["suspend"] = True
+    assert (world.settle().phase, Pod(pod).deleting) == ("Suspended", True)
+    world.reap()
+    assert world.settle(3600).attempt == 1
+    world.training_job["spec"]["suspend"] = False
+    assert len(world.start()) == 2
+    assert (world.status.restarts, world.status.condition("Warning")) == (0, None)
+
+
+def test_edit_that_breaks_the_spec_does_not_strand_the_running_attempt():
+    world = World()
+    [pod] = world.start()
+    world.training_job["spec"]["checkpoints"]["layout"] = {"rules": {"checkpoints": "("}}
+    world.end(pod, 0)
+    assert world.settle().phase == "Succeeded"
+
+
+def test_job_that_a_queue_suspends_and_resumes_is_left_alone():
+    world = World()
+    [pod] = world.start()
+    [job] = world.jobs
+    job["spec"]["suspend"] = True
+    world.delete(pod)
+    assert world.settle(5).phase == "Queued"
+
+    job["spec"]["suspend"] = False
+    resumed = {"type": "Suspended", "status": "False", "lastTransitionTime": world.time()}
+    job["status"]["conditions"] = [resumed]
+    assert world.settle(1).last_attempt is None
+    world.pods.clear()
+    replacement = world.start_pod(0)
+    assert world.settle(1).phase == "Running"
+    world.evict(replacement)
+    assert world.settle().restarts == 1
+
+
+def test_time_to_live_runs_from_the_end():
+    world = World(ttlSecondsAfterFinished=100)
+    world.end(*world.start(), 0)
+    world.settle()
+    assert world.plan().wake_at == world.now + timedelta(seconds=100)
+    assert world.settle(99)
+    assert world.settle(1) is None
+
+
+def test_pods_of_a_deleted_namesake_are_not_adopted_but_can_still_end():
+    world = World()
+    [old] = world.start()
+    world.training_job["metadata"]["uid"] = "fffff"
+    del world.training_job["status"]
+    world.exit(old, "trainer", 0)
+    assert world.settle().job_name == "gpt-fffff-1"
+    assert EXIT_ANNOTATION in old["metadata"]["annotations"]
+
+
+def test_failed_follower_does_not_end_the_others():
+    world = World(role="Follower", nodes=2)
+    first, second = world.start()
+    world.end(first, 1)
+    world.start_pod(0)
+    status = world.settle(600)
+    assert (status.phase, status.attempt, status.restarts) == ("Running", 1, 1)
+    assert Pod(second).active
+
+
+def test_followers_are_ended_a_grace_period_after_all_saw_the_run_finish():
+    world = World(role="Follower", nodes=2)
+    first, second = world.start()
+    world.report(first, writer="finished", last_checkpoint=checkpoint(5))
+    world.settle()
+    assert world.settle(600).phase == "Running"
+    world.report(second, writer="finished")
+    world.settle()
+    assert world.settle(119).phase == "Running"
+    assert world.settle(1).phase == "Succeeded"
+    assert not world.jobs
+    assert not any(Pod(pod).active for pod in world.pods)
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_operator_killed_at_any_step_yields_exactly_one_attempt(seed):
+    rng = random.Random(seed)
+    world = World(nodes=rng.choice([1, 2]), maxRestarts=100)
+    faults = {
+        "crash": lambda pod: world.end(pod, 1),
+        "evict": world.evict,
+        "job": lambda _: world.jobs.pop(),
+    }
+    chosen = rng.choices(list(faults), k=4)
+    pods = world.start()
+    for fault in chosen:
+        attempt = world.status.attempt
+        faults[fault](rng.choice(pods))
+        for _ in range(200):
+            # It dies after one request or two, and remembers nothing.
+            steps = world.steps(world.plan())
+            for _ in range(rng.randint(1, 2)):
+                next(steps, None)
+            world.written = None
+            live = {Pod(pod).attempt for pod in world.pods if Pod(pod).active}
+            assert not live or world.launched[-1] == attempt
+            if world.status.attempt > attempt:
+                break
+            world.now += timedelta(seconds=rng.choice([0, 1, 20]))
+            if rng.random() < 0.3:
+                world.reap()
+        pods = world.start()
+    assert world.launched == [1, 2, 3, 4, 5]
+    assert (world.status.restarts, world.status.failures) == (4, chosen.count("crash"))

@@ -1,0 +1,156 @@
+"""The operator's process against a real API server. The tests play the kubelet."""
+
+import pytest
+import yaml
+
+from piton_operator.builders.attempt import trial_pod
+from tests.operator.plane import ApiRefusalError, Namespace, Operator
+from tests.operator.samples import container, environment, manifest, template
+from tests.support import ROOT
+from tests.support.wait import until
+
+LABEL = {"piton.dev/attach": "gpt"}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def operator(plane):
+    with Operator(plane, "--resync-seconds=4") as running:
+        running.register_webhook()
+        ns = Namespace(plane)
+        until(lambda: refusal(ns, labelled_pod()))
+        yield running
+    plane.kubectl("delete", "mutatingwebhookconfiguration", "piton")
+    assert "unexpected error" not in running.log.read_text()
+
+
+def labelled_pod(labels=LABEL, **metadata):
+    metadata = {"generateName": "pod-", "labels": labels, **metadata}
+    return template(restartPolicy="Never") | {"metadata": metadata}
+
+
+def refusal(ns, pod):
+    try:
+        ns.create("pods", pod, dry_run=True)
+    except ApiRefusalError as error:
+        return str(error)
+    return ""
+
+
+def exited(name, code):
+    state = {"terminated": {"exitCode": code}} if code is not None else {"running": {}}
+    return {"name": name, "state": state}
+
+
+def test_attempt_from_apply_to_expiry(ns, plane, operator):
+    ns.create("trainingjobs", manifest(ttlSecondsAfterFinished=3600))
+    [job] = until(lambda: ns.list("jobs"))
+    pod = f"pods/{ns.create('pods', trial_pod(job))['metadata']['name']}"
+    statuses = [exited("trainer", 0), exited("piton-finish", None)]
+    ns.patch(f"{pod}/status", {"status": {"phase": "Running", "containerStatuses": statuses}})
+    until(lambda: "piton.dev/trainer-exit-code" in ns.get(pod)["metadata"]["annotations"])
+    until(lambda: ns.status().get("phase") == "Finishing")
+
+    statuses = [exited("trainer", 0), exited("piton-finish", 0)]
+    ns.patch(f"{pod}/status", {"status": {"phase": "Succeeded", "containerStatuses": statuses}})
+    until(lambda: "Succeeded" in [event["reason"] for event in ns.list("events")])
+    header, row = plane.kubectl("get", "tj", "-n", ns.name).splitlines()
+    assert header.split() == ["NAME", "PHASE", "CHECKPOINT", "STORED", "RESTARTS", "AGE"]
+    assert row.split()[:3] == ["gpt", "Succeeded", "0"]
+    assert f'namespace="{ns.name}",phase="Succeeded",trainingjob="gpt"}} 1' in operator.metrics()
+
+    ns.patch("trainingjobs/gpt", {"spec": {"ttlSecondsAfterFinished": 0}})
+    until(lambda: not ns.list("trainingjobs"))
+
+
+@pytest.mark.parametrize(
+    ("trainer", "text"),
+    [
+        ({"comand": ["x"]}, "containers[0].comand"),
+        ({"image": ""}, "containers[0].image"),
+        ({"env": "A=b"}, "containers.0.env"),
+    ],
+)
+def test_bad_template_is_named_and_a_repair_starts_the_job(ns, trainer, text):
+    ns.create("trainingjobs", manifest(template=template(trainer)))
+    assert text in until(ns.problem)
+    assert not ns.list("jobs")
+    ns.patch("trainingjobs/gpt", {"spec": {"template": template()}})
+    until(lambda: ns.status()["attempt"] == 1 and not ns.problem())
+
+
+def test_pod_security_is_named(plane):
+    ns = Namespace(plane, **{"pod-security.kubernetes.io/enforce": "restricted"})
+    ns.create("trainingjobs", manifest())
+    assert until(ns.problem).startswith("PodSecurity: ")
+
+
+def test_deleted_service_and_job_come_back(ns):
+    ns.create("trainingjobs", manifest(nodes=2))
+    until(lambda: ns.status().get("attempt"))
+    [service] = ns.list("services")
+    ns.delete(f"services/{service['metadata']['name']}")
+    until(lambda: ns.list("services"))
+    ns.delete(f"jobs/{ns.status()['jobName']}")
+    until(lambda: ns.status()["attempt"] == 2)
+    assert (len(ns.list("jobs")), ns.status()["failures"]) == (1, 0)
+
+
+def test_nothing_is_written_while_nothing_changes(ns, operator):
+    def resyncs():
+        return next(x for x in operator.metrics().splitlines() if x.startswith("piton_operator_la"))
+
+    ns.create("trainingjobs", manifest())
+    until(lambda: ns.list("events"))
+    before = ns.get("trainingjobs/gpt"), ns.list("jobs"), ns.list("events")
+    seen = {resyncs()}
+    until(lambda: seen.add(resyncs()) or len(seen) == 2, interval=0.2)
+    assert (ns.get("trainingjobs/gpt"), ns.list("jobs"), ns.list("events")) == before
+    assert before[0]["metadata"].keys().isdisjoint({"finalizers", "annotations"})
+
+
+def test_operators_account_cannot_read_secrets(ns, plane):
+    token = plane.operator_token()
+    ns.create("secrets", {"metadata": {"name": "s3"}})
+    assert plane.request("GET", ns.path("pods"), token=token)["items"] == []
+    for path in (ns.path("secrets/s3"), "api/v1/secrets", "api/v1/namespaces/piton-system/secrets"):
+        with pytest.raises(ApiRefusalError, match=r"^403"):
+            plane.request("GET", path, token=token)
+
+
+@pytest.mark.parametrize("name", ["gpt", "", "Not_A_Name"])
+def test_pod_for_a_missing_training_job_is_refused(ns, name):
+    assert "none of that name" in refusal(ns, labelled_pod({"piton.dev/attach": name}))
+
+
+def test_pod_for_a_training_job_with_a_template_is_refused(ns):
+    ns.create("trainingjobs", manifest(suspend=True))
+    assert "runs its own pods" in refusal(ns, labelled_pod())
+
+
+def test_webhook_counts_nodes_from_the_owning_job_and_is_idempotent(ns):
+    ns.create("trainingjobs", manifest(attach={}))
+    spec = {"completions": 3, "parallelism": 3, "template": template(restartPolicy="Never")}
+    job = ns.create("jobs", {"metadata": {"name": "mine"}, "spec": spec})
+    owner = {"apiVersion": "batch/v1", "kind": "Job", "name": "mine", "controller": True}
+    owners = [owner | {"uid": job["metadata"]["uid"]}]
+    assert "ambiguous" in refusal(ns, labelled_pod(ownerReferences=owners))
+
+    index = {"batch.kubernetes.io/job-completion-index": "2"}
+    pod = ns.create("pods", labelled_pod(ownerReferences=owners, annotations=index), dry_run=True)
+    variables = environment(pod, "piton")
+    assert '"nodes":3' in variables["PITON_JOB"]
+    assert (variables["PITON_NODE_RANK"], variables["PITON_ATTEMPT"]) == ("2", owners[0]["uid"])
+    assert ns.create("pods", pod, dry_run=True)["spec"] == pod["spec"]
+
+
+@pytest.mark.parametrize("example", ["job", "deployment"])
+def test_pods_of_the_built_in_examples_are_admitted(ns, example):
+    ours, theirs = yaml.safe_load_all((ROOT / f"examples/attach/{example}.yaml").read_text())
+    ns.create("trainingjobs", ours)
+    owner = ns.create(f"{example}s", theirs)
+    pod = owner["spec"]["template"]
+    reference = {key: owner[key] for key in ("apiVersion", "kind")} | {"controller": True}
+    reference |= {key: owner["metadata"][key] for key in ("name", "uid")}
+    pod["metadata"] |= {"name": "pod", "ownerReferences": [reference]}
+    pod["metadata"]["annotations"] = {"batch.kubernetes.io/job-completion-index": "1"}
+    assert container(ns.create("pods", pod, dry_run=True), "piton")["image"] == "piton:test"

@@ -1,0 +1,164 @@
+"""A pretend cluster for the pure decision function, with a clock that tests move."""
+
+import copy
+import itertools
+from datetime import UTC, datetime, timedelta
+
+from piton_operator.builders.attempt import build_job
+from piton_operator.decide.decision import decide
+from piton_operator.decide.model import Observed
+from piton_operator.decide.objects import Job, Pod
+from piton_operator.status import JobStatus
+from piton_sidecar.contract import EXIT_ANNOTATION, CheckpointInfo, Outcome, Status
+from tests.operator.samples import DEFAULTS, training_job
+
+START = datetime(2030, 1, 1, tzinfo=UTC)
+RUNNING = {"running": {}}
+
+
+def checkpoint(step):
+    return CheckpointInfo(id=f"1-{step}", name=f"checkpoint-{step}", step=step, time=START)
+
+
+class World:
+    def __init__(self, **spec):
+        self.now = START
+        self.training_job = training_job(**spec)
+        self.jobs, self.pods, self.events, self.launched = [], [], [], []
+        self.reports, self.complaints = {}, {}
+        self.has_service, self.written, self.writes = False, None, 0
+        self._uids = map(str, itertools.count())
+
+    @property
+    def status(self):
+        return JobStatus.model_validate(self.training_job.get("status", {}))
+
+    def time(self, seconds=0):
+        return (self.now + timedelta(seconds=seconds)).isoformat()
+
+    # The operator
+
+    def plan(self, **extra):
+        seen = Observed(
+            now=self.now,
+            training_job=copy.deepcopy(self.training_job),
+            jobs=[Job(job) for job in self.jobs],
+            pods=[Pod(pod) for pod in self.pods],
+            has_service=self.has_service,
+            reports=self.reports,
+            complaints=self.complaints,
+            written=self.written,
+            **extra,
+        )
+        return decide(seen)
+
+    def steps(self, plan):
+        """Carries the plan out, yielding after each request."""
+        for pod, code in plan.exits:
+            yield pod.body["metadata"]["annotations"].update({EXIT_ANNOTATION: str(code)})
+        if plan.status:
+            self.training_job["status"], self.written = plan.status.as_object(), self.now
+            self.writes += 1
+            yield self.events.extend(event.reason for event in plan.events)
+        for job in plan.delete_jobs:
+            yield self.jobs.remove(job.body)
+        for pod in plan.delete_pods:
+            yield self.delete(pod.body)
+        if plan.create_service:
+            self.has_service = True
+            yield
+        if plan.launch:
+            yield self._launch(plan.launch)
+        if plan.expire:
+            self.training_job = None
+            yield
+
+    def settle(self, seconds=0):
+        self.now += timedelta(seconds=seconds)
+        for _ in range(10):
+            if not list(self.steps(self.plan())):
+                return self.training_job and self.status
+        raise AssertionError("the operator does not come to rest")
+
+    def _launch(self, number):
+        self.launched.append(number)
+        self.jobs.append(self._created(build_job(self.training_job, number, DEFAULTS)))
+
+    # Kubernetes
+
+    def _created(self, body):
+        body["metadata"] |= {"uid": next(self._uids), "creationTimestamp": self.time()}
+        body["status"] = {}
+        return body
+
+    def add_pod(self, pod, running=True):
+        pod = self._created(pod)
+        pod["metadata"].setdefault("name", f"pod-{pod['metadata']['uid']}")
+        state = RUNNING if running else {"waiting": {"reason": "PodInitializing"}}
+        pod["status"] = {
+            "phase": "Running" if running else "Pending",
+            "conditions": [{"type": "PodScheduled", "status": "True"}],
+            "initContainerStatuses": [{"name": "piton", "state": state, "started": running}],
+            "containerStatuses": [
+                {"name": item["name"], "state": state} for item in pod["spec"]["containers"]
+            ],
+        }
+        self.pods.append(pod)
+        return pod
+
+    def start_pod(self, rank, running=True):
+        pod = copy.deepcopy(self.jobs[-1]["spec"]["template"])
+        pod["metadata"]["annotations"]["batch.kubernetes.io/job-completion-index"] = str(rank)
+        return self.add_pod(pod, running)
+
+    def start(self, running=True):
+        """Waits out any backoff, and gives the pods of the new attempt."""
+        self.settle(300)
+        nodes = self.jobs[-1]["spec"]["completions"]
+        pods = [self.start_pod(rank, running) for rank in range(nodes)]
+        self.settle(60)
+        return pods
+
+    def exit(self, pod, name, code, **details):
+        terminated = {"exitCode": code, "finishedAt": self.time(), **details}
+        Pod(pod).container(name)["state"] = {"terminated": terminated}
+
+    def sidecar_dies(self, pod, **terminated):
+        sidecar = Pod(pod).container("piton")
+        sidecar["lastState"] = {"terminated": {"finishedAt": self.time(), **terminated}}
+        sidecar["started"] = False
+
+    def end(self, pod, code, step=None):
+        """The trainer exits, the sidecar flushes, and the Job controller takes note."""
+        outcome = Outcome(stored=code == 0, last_checkpoint=step and checkpoint(step))
+        if not Pod(pod).ended("trainer"):
+            self.exit(pod, "trainer", code)
+        self.exit(pod, "piton-finish", int(code != 0), message=outcome.model_dump_json())
+        pod["status"]["phase"] = "Failed" if code else "Succeeded"
+        if code:
+            self._count_failure(pod)
+
+    def _count_failure(self, pod):
+        for job in self.jobs:
+            if Job(job).attempt == Pod(pod).attempt:
+                job["status"]["failed"] = job["status"].get("failed", 0) + 1
+                if not Job(job).of_followers:
+                    job["status"]["conditions"] = [{"type": "Failed", "status": "True"}]
+
+    def delete(self, pod):
+        grace = pod["spec"]["terminationGracePeriodSeconds"]
+        pod["metadata"].setdefault("deletionTimestamp", self.time(grace))
+        pod["metadata"]["deletionGracePeriodSeconds"] = grace
+
+    def evict(self, pod):
+        condition = {"type": "DisruptionTarget", "status": "True", "reason": "Preempted"}
+        pod["status"]["conditions"].append(condition | {"lastTransitionTime": self.time()})
+        self.delete(pod)
+
+    def reap(self):
+        for pod in [pod for pod in self.pods if Pod(pod).deleting]:
+            self.pods.remove(pod)
+            self._count_failure(pod)
+
+    def report(self, pod, **status):
+        self.reports[pod["metadata"]["uid"]] = Status(**{"phase": "Running", **status})

@@ -70,6 +70,7 @@ def main() -> int:
 def _play(site: Site, control: Control) -> Outcome:
     """An unexpected exception passes, so that the kubelet restarts the sidecar."""
     error: BaseException | None = None
+    resuming = site.session().started
     try:
         role = make_role(site, control)
         control.counters = role.store.counters
@@ -83,6 +84,7 @@ def _play(site: Site, control: Control) -> Outcome:
         error = control.error or raised
     except OSError as raised:
         error = control.error or DiskError(f"{raised}; check the volume's size and owner")
+    control.started |= resuming
     if error and not isinstance(error, PitonError):
         raise error
     last = control.board.status().last_checkpoint

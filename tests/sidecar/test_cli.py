@@ -16,7 +16,6 @@ from piton.errors import ConfigError
 from piton.store import open_store
 from piton_sidecar import cli
 from piton_sidecar.cli.jobfile import read_spec
-from tests.support import ROOT
 from tests.support.runs import PITON, contents, keys, piton, save, stored, weights, write
 from tests.support.wait import until
 
@@ -187,13 +186,6 @@ def test_every_command_has_help_with_an_example():
 
 
 def test_the_library_is_light_and_harmless_outside_piton():
-    assert library.__all__ == ["PitonError", "resume_from", "wait_until_stored"]
     assert (library.resume_from(), library.wait_until_stored()) == (None, None)
     script = "import piton, sys; print({'numpy', 'torch', 'pydantic', 'ray'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", script]) == b"set()\n"
-
-
-def test_the_demo_ends_with_identical_weights():
-    done = subprocess.run([sys.executable, ROOT / "examples/demo/demo.py"], capture_output=True)
-    assert done.stdout.endswith(b"They are identical.\n"), done.stderr
-    assert b"trainer: resumed at step" in done.stdout

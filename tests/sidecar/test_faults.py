@@ -177,3 +177,15 @@ def test_saves_that_were_passed_over_are_stored_afterwards_in_their_place(
 
     assert stored(s3_url) == [f"checkpoint-{step}" for step in (1, 2, 3, 4)]
     assert "stored the earlier checkpoint-3" in run.log
+
+
+def test_unchanged_weights_are_copied_inside_the_store_even_by_a_new_writer(s3_url, proxy, out):
+    save(out, 1, size=2 * MIB)
+    piton("push", out, s3_url)
+    save(out, 2, size=2 * MIB, seed=1)
+    proxy.requests.clear()
+    piton("push", out, s3_url)
+
+    assert sum(request.size for request in proxy.requests) < MIB / 10
+    assert stored(s3_url) == ["checkpoint-1", "checkpoint-2"]
+    piton("verify", s3_url)

@@ -87,7 +87,7 @@ def test_a_store_without_put_if_absent_is_refused_unless_allowed(
     launch, s3_url, proxy, out, store_does
 ):
     if store_does == "ignore":
-        proxy.strip("If-None-Match")
+        proxy.strip("If-None-Match")  # noqa: B005
     else:
         proxy.answer(501, when=lambda request: "if-none-match" in request.headers)
     refused = launch(s3_url).ends(69)

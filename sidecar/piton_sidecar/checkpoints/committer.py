@@ -54,7 +54,7 @@ class Committer:
 
     def advance(self, *, urgent: bool = False, backfill: bool = True) -> bool:
         """Do the most pressing piece of work. False when there is none."""
-        view = self._observer.look(fresh=urgent)
+        view = self._observer.look()
         if not urgent and self._idle and self._idle[0] is view and time.monotonic() < self._idle[1]:
             return False
         try:

@@ -80,9 +80,12 @@ class Earlier:
     def __init__(self) -> None:
         self._by_role: dict[str, Stored] = {}
 
-    def learn(self, draft: Draft) -> None:
-        if draft.sent:
-            self._by_role = {p.removeprefix(draft.name): each for p, each in draft.sent.items()}
+    def __bool__(self) -> bool:
+        return bool(self._by_role)
+
+    def learn(self, name: str, files: Mapping[str, Stored]) -> None:
+        if files:
+            self._by_role = {path.removeprefix(name): each for path, each in files.items()}
 
     def of(self, draft: Draft) -> Callable[[str], Stored | None]:
         return lambda path: self._by_role.get(path.removeprefix(draft.name))

@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 
-from piton.errors import ChangedError, PitonError
-from piton.run import Checkpoint, FileRecord, Writer
+from piton.errors import ChangedError, DamagedError, NotFoundError, PitonError
+from piton.run import Checkpoint, FileRecord, Writer, load_files
 from piton.run.manifest import overlay, store_manifest
-from piton.run.names import escape
+from piton.run.names import escape, unescape
 from piton.store import Transfer
 from piton_sidecar.checkpoints.draft import (
     Draft,
@@ -136,13 +137,18 @@ class Uploader:
             and (save.change == "grown" or draft.id not in self._writer.entry.ids())
         ):
             if draft and draft.name == save.name:
-                self._earlier.learn(draft)
+                self._earlier.learn(draft.name, draft.sent)
             self.drop_draft()
             draft = self._draft = Draft("checkpoints", self._writer.new_id(save.name), save.name)
         return draft
 
     def _send(self, draft: Draft, pins: Pins, sources: Mapping[str, Source]) -> None:
-        store, previous = self._writer.store, self._earlier.of(draft)
+        store, newest = self._writer.store, self._writer.entry.newest
+        if newest and not self._earlier:
+            with suppress(NotFoundError, DamagedError):
+                files = {f.path: stored for f in load_files(store, newest) if (stored := f.stored)}
+                self._earlier.learn(unescape(newest.name), files)
+        previous = self._earlier.of(draft)
         self._observer.meanwhile(lambda: draft.send(store, self._transfer, pins, sources, previous))
 
     def _list(
@@ -153,7 +159,7 @@ class Uploader:
         pointers = pointer_records(unit.pointers, draft.sent, root, mtimes(entries))
         records = overlay(shares, [*own, *pointers])
         manifest = store_manifest(self._writer.store, draft.id, records, unit.shape)
-        self._earlier.learn(draft)
+        self._earlier.learn(draft.name, draft.sent)
         self._listed.add(draft.id)
         size = sum(file.size for file in records)
         shared = any(file.kind != "dir" for file in shares)

@@ -59,9 +59,9 @@ def piton(log_format: str) -> None:
     logs.configure("json" if log_format == "json" else "plain")
 
 
-def main() -> None:
+def main(group: click.Group = piton, name: str = "piton") -> None:
     try:
-        sys.exit(piton.main(standalone_mode=False))
+        sys.exit(group.main(prog_name=name, standalone_mode=False))
     except click.ClickException as error:
         error.show()
         sys.exit(error.exit_code)

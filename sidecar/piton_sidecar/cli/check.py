@@ -32,7 +32,12 @@ _SHOWN = 10
 def command(
     directory: Path, layout: str, marker: str | None, rules: Path | None, as_json: bool
 ) -> None:
-    """Say which checkpoints in DIRECTORY are complete, and why the others are not."""
+    """Say which checkpoints in DIRECTORY are complete, and why the others are not.
+
+    \b
+    Example:
+      piton check out --marker DONE
+    """
     report = _report(directory, _layout(layout, marker, rules))
     lines = [json.dumps(report, indent=2)] if as_json else map(_printable, _lines(report))
     click.echo("\n".join(lines))

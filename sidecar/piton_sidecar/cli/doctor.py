@@ -15,6 +15,7 @@ from piton.store import Body, S3Store, Store, check_put_if_absent, open_store
 from piton.store.s3.client import Request, http_time
 from piton.store.s3.replies import Refusal
 from piton_sidecar.cli import options, report
+from piton_sidecar.cli.options import storage_at
 from piton_sidecar.logs import inert
 
 _DATA = b"Written by `piton doctor`, and safe to delete.\n"
@@ -43,7 +44,7 @@ def command(url: str, as_json: bool) -> None:
       AWS_ENDPOINT_URL=http://localhost:9000 piton doctor s3://training/gpt
     """
     findings = []
-    for finding in _examine(open_store(url)):
+    for finding in _examine(open_store(storage_at(url))):
         findings.append(finding)
         if not as_json:
             state = click.style(f"{finding.state:8}", fg=_COLOURS[finding.state])

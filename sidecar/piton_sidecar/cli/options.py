@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import click
 from pydantic import BaseModel, ValidationError
 
-from piton.config import explain
+from piton.config import Storage, explain
 from piton.errors import ConfigError
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -66,6 +66,14 @@ def given(settings: dict[str, Any]) -> dict[str, Any]:
     """Without the flags that were left out, and without sections that this leaves empty."""
     nested = {k: given(v) if isinstance(v, dict) else v for k, v in settings.items()}
     return {key: value for key, value in nested.items() if value is not None and value != {}}
+
+
+def storage_at(url: str, *, allow_unfenced: bool | None = None) -> Storage:
+    """Under `kubectl piton`, with the rest of the job's storage settings."""
+    context = click.get_current_context(silent=True)
+    job = context.find_object(Storage) if context else None
+    flags = given({"url": url, "allowUnfenced": allow_unfenced})
+    return validated(Storage, (job.model_dump() if job else {}) | flags)
 
 
 def validated(model: type[M], settings: object, source: str = "") -> M:

@@ -12,6 +12,7 @@ from piton.run.names import stays_inside
 from piton.store import Store, open_store
 from piton.streams import Stream, list_streams, read_stream
 from piton_sidecar.cli.launch import refuse_store_inside
+from piton_sidecar.cli.options import storage_at
 
 WORKERS = 16
 
@@ -24,8 +25,12 @@ def command(url: str, directory: Path, only: str | None) -> None:
     """Download a run's samples and logs, with the pieces of each growing file joined.
 
     A file that is in DIR already, at its full size, is not fetched again.
+
+    \b
+    Example:
+      piton pull s3://training/gpt results --only samples
     """
-    store, kinds = open_store(url), [only] if only else ["samples", "logs"]
+    store, kinds = open_store(storage_at(url)), [only] if only else ["samples", "logs"]
     for kind in kinds:
         refuse_store_inside(store.url, str(directory / kind))
     streams = [stream for kind in kinds for stream in list_streams(store, kind)]

@@ -6,11 +6,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
 
-from piton.config import Storage
 from piton.run import Entry, Journal, Writer
 from piton.store import Store, Transfer, open_store
 from piton_sidecar.cli.exits import NoCheckpointError
-from piton_sidecar.cli.options import validated
+from piton_sidecar.cli.options import storage_at
 from piton_sidecar.cli.workspace import local_holder
 from piton_sidecar.engine.control import Control, StoppedError
 from piton_sidecar.engine.holding import Holding, probe
@@ -22,7 +21,7 @@ class Session:
     """Ctrl-C cancels the requests in flight, and the work unwinds through its own clean-up."""
 
     def __init__(self, url: str, *, allow_unfenced: bool | None = None) -> None:
-        self.storage = validated(Storage, {"url": url, "allowUnfenced": bool(allow_unfenced)})
+        self.storage = storage_at(url, allow_unfenced=allow_unfenced)
         self.store: Store = open_store(self.storage)
         self.journal = Journal(self.store)
         self.control = Control(patience=0)

@@ -147,7 +147,7 @@ class Sharer:
             draft.send(transfer.store, transfer, pins, sources, self._earlier.of(draft))
         except (ChangedError, DiskError) as error:
             return Share(problem=str(error))
-        self._earlier.learn(draft)
+        self._earlier.learn(draft.name, draft.sent)
         self._note_shared(request)
         return Share(files=tuple(map(Item.of, records_of(entries, draft.sent, node=self._rank))))
 

@@ -144,6 +144,8 @@ class Leader(Node):
         if self._coordinator:
             eager = committer and committer.uploader.expects_more()
             self._coordinator.read_notes(pause=0.5 if eager else NOTES_PAUSE)
+        if waiting and self.observer:
+            self.observer.look(fresh=True)
         if committer and committer.advance(urgent=waiting, backfill=not hurried):
             return True
         self._sweep()

@@ -1,0 +1,145 @@
+"""`kubectl piton`: the same commands, with a TrainingJob's name in place of the URL."""
+
+import base64
+import copy
+import json
+import os
+import re
+import subprocess
+import tempfile
+import threading
+from collections import deque
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+import click
+
+from piton.config import Storage
+from piton.errors import ConfigError, UnavailableError
+from piton_sidecar import cli, logs
+from piton_sidecar.cli.options import validated
+from piton_sidecar.contract import CREDENTIALS_VARIABLE
+
+COMMANDS = ("ls", "status", "restore", "pull", "verify", "prune", "rollback", "doctor")
+_CREDENTIALS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
+_SERVICE = re.compile(r"(?!localhost$)([a-z][a-z0-9-]*)(?:\.([a-z0-9-]+)\.svc(?:\..+)?)?")
+
+
+class Kubectl:
+    """The user's own kubectl, and so the user's own rights."""
+
+    def __init__(self, flags: dict[str, str | None]) -> None:
+        self._command = ["kubectl", *(f"--{key}={value}" for key, value in flags.items() if value)]
+
+    def get(self, kind: str, name: str, remedy: str) -> Any:
+        command = [*self._command, "get", "--output=json", "--", f"{kind}/{name}"]
+        done = subprocess.run(command, capture_output=True, text=True, check=False)
+        if done.returncode:
+            cause = done.stderr.strip().rpartition("\n")[2]
+            raise ConfigError(f"cannot read {kind}/{name}: {cause}; {remedy}")
+        return json.loads(done.stdout)
+
+    def secret(self, name: str) -> dict[str, bytes]:
+        data = self.get("secret", name, "or pass --own-credentials").get("data", {})
+        return {key: base64.b64decode(value) for key, value in data.items()}
+
+    @contextmanager
+    def forward(self, endpoint: str) -> Iterator[str]:
+        """A Service's name means nothing outside the cluster. Other endpoints stay as they are."""
+        url = urlsplit(endpoint)
+        service = _SERVICE.fullmatch(url.hostname or "")
+        if service is None or url.scheme != "http":
+            yield endpoint
+            return
+        namespace = [f"--namespace={service[2]}"] if service[2] else []
+        target = [f"service/{service[1]}", f":{url.port or 80}"]
+        command = [*self._command, *namespace, "port-forward", "--address=127.0.0.1", *target]
+        # Its own session, so that Ctrl-C leaves the way open for releasing the lock.
+        with subprocess.Popen(
+            command, stdout=subprocess.PIPE, text=True, start_new_session=True
+        ) as process:
+            try:
+                lines = iter(process.stdout or ())
+                line = next(lines, "")
+                # It prints a line for each connection, and would stop at a full pipe.
+                threading.Thread(target=deque, args=(lines, 0), daemon=True).start()
+                if not (address := re.search(r"127\.0\.0\.1:\d+", line)):
+                    raise UnavailableError(f"cannot forward a port to {endpoint}; pass --endpoint")
+                yield f"http://{address[0]}"
+            finally:
+                process.terminate()
+                process.wait()
+
+
+@contextmanager
+def reach(kubectl: Kubectl, job: str, endpoint: str | None, *, own: bool) -> Iterator[Storage]:
+    """The job's storage settings, with the environment set up to use them."""
+    found = kubectl.get("trainingjobs.piton.dev", job, "`kubectl get tj` lists the jobs")
+    settings = found["spec"]["storage"]
+    credentials = settings.pop("credentialsSecretRef", None)
+    authority = settings.pop("caSecretRef", None)
+    with ExitStack() as stack:
+        private = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="piton-")))
+        if credentials and not own:
+            secret = kubectl.secret(credentials["name"])
+            for name in secret.keys() & _CREDENTIALS:
+                (private / name).write_bytes(secret[name])
+            os.environ[CREDENTIALS_VARIABLE] = str(private)
+        if authority and not own:
+            pem = kubectl.secret(authority["name"]).get(authority.get("key", "ca.crt"), b"")
+            (private / "ca.crt").write_bytes(pem)
+            os.environ["AWS_CA_BUNDLE"] = str(private / "ca.crt")
+        if not endpoint and settings.get("endpoint"):
+            endpoint = stack.enter_context(kubectl.forward(settings["endpoint"]))
+        # The job's keys go to the job's server, never to one that the user's shell names.
+        for name in ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3"):
+            os.environ.pop(name, None)
+        yield validated(Storage, settings | {"endpoint": endpoint}, f"{job}: spec.storage")
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        plain = cli.piton.get_command(ctx, cmd_name) if cmd_name in COMMANDS else None
+        if plain is None:
+            return None
+
+        def callback(url: str, endpoint: str | None, own_credentials: bool, **rest: Any) -> Any:
+            flags = {name: rest.pop(name) for name in ("namespace", "context", "kubeconfig")}
+            context = click.get_current_context()
+            with reach(Kubectl(flags), url, endpoint, own=own_credentials) as storage:
+                context.obj = storage
+                return context.invoke(plain, url=storage.url, **rest)
+
+        params = [copy.copy(param) for param in plain.params]
+        next(param for param in params if param.name == "url").metavar = "JOB"
+        params += [
+            click.Option(["-n", "--namespace"], help="The job's namespace."),
+            click.Option(["--context"], help="The kubeconfig context."),
+            click.Option(["--kubeconfig"], help="The kubeconfig file."),
+            click.Option(["--endpoint"], metavar="URL", help="The store's address from here."),
+            click.Option(["--own-credentials"], is_flag=True, help="Read no Secret."),
+        ]
+        help_text = re.sub(r"piton (\w+) s3://\S+", r"kubectl piton \1 gpt", plain.help or "")
+        return click.Command(cmd_name, callback=callback, params=params, help=help_text)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="piton-operator", prog_name="kubectl piton")
+def plugin() -> None:
+    """Piton's commands for a TrainingJob, whose storage settings and Secret are read with kubectl.
+
+    \b
+    Example:
+      kubectl piton ls gpt -n research
+    """
+    logs.configure()
+
+
+def main() -> None:
+    cli.main(plugin, "kubectl piton")

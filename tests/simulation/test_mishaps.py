@@ -140,3 +140,17 @@ def test_node_0_restarts_after_it_finished_the_run(play):
 
     counts = play(script, final_files=True)
     assert (counts["restarted sidecars"], counts["attempts"]) == (1, 1)
+
+
+def test_a_lost_file_outside_the_checkpoints_does_not_stall_the_finish(play):
+    def script(cluster, world):
+        disk, objects = cluster.current[0].disk, world.bucket.objects
+        world.until(lambda: cluster.auditor.listed, pause=0.005)
+        (disk.root / "notes.txt").write_text("notes")
+        disk.changed()
+        world.until(lambda: "files" in cluster.auditor.history[-1], pause=0.005)
+        key = next(key for key in objects if key.endswith("/notes.txt"))
+        cluster.auditor.damaged.add(key)
+        del objects[key]
+
+    assert play(script, nodes=1, final_files=True)["attempts"] == 1

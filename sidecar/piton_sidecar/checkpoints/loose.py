@@ -130,6 +130,10 @@ class Loose:
         try:
             self._transfer.copy(self._writer.store, pairs)
             return self._listed(owner_id, moved, {})
+        except (NotFoundError, DamagedError) as error:  # No retry brings it back.
+            self._writer.discard(owner_id)
+            self._board.warn("FilesDamaged", f"a file outside the checkpoints is damaged: {error}")
+            return None
         except BaseException:
             self._writer.discard(owner_id)
             raise

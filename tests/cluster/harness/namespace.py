@@ -85,8 +85,8 @@ class Namespace:
         return self.cluster.kubectl("--namespace", self.name, *arguments, **options)
 
     def apply(self, *objects, **options):
-        items = json.dumps({"apiVersion": "v1", "kind": "List", "items": objects})
-        return self.kubectl("apply", "--filename=-", stdin=items, **options)
+        stream = "\n".join(json.dumps(each) for each in objects)
+        return self.kubectl("apply", "--filename=-", stdin=stream, **options)
 
     def exec(self, pod, shell_command, container=None):
         """By default in the pod's default container."""

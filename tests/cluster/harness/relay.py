@@ -4,6 +4,7 @@ That file holds "up", "down", "hang", or the bytes a second that may flow to the
 """
 
 import asyncio
+import socket
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -52,6 +53,8 @@ class Relay:
                     writer.transport.abort()
             elif self.mode != "down" and not server:
                 server = await asyncio.start_server(self.connect, "0.0.0.0", PORT)
+                # A large buffer would swallow an upload at once, and then look like silence.
+                server.sockets[0].setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 65536)
             CONTROL.with_suffix(".applied").write_text(self.mode)
             await asyncio.sleep(0.2)
 

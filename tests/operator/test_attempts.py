@@ -22,6 +22,7 @@ def test_trainer_that_exits_zero_is_no_success_until_stored():
     assert world.settle(3600).phase == "Finishing"
     assert pod["metadata"]["annotations"][EXIT_ANNOTATION] == "0"
 
+    world.report(pod, last_checkpoint=checkpoint(6))
     world.end(pod, 0, step=7)
     status = world.settle()
     assert (status.phase, status.last_checkpoint.step, status.restarts) == ("Succeeded", 7, 0)
@@ -77,6 +78,14 @@ def test_disrupted_trainer_that_exits_zero_restarts_for_free(disrupt):
     world.reap()
     status = world.settle()
     assert (status.attempt, status.restarts, status.failures) == (2, 1, 0)
+
+
+def test_eviction_is_free_on_a_node_whose_clock_is_behind():
+    world = World(maxRestarts=0)
+    [pod] = world.start()
+    world.evict(pod)
+    world.exit(pod, "trainer", 143, finishedAt=world.time(-20))
+    assert world.settle().last_attempt.reason == "Disrupted"
 
 
 def test_pod_on_a_dead_node_is_given_up_after_its_deadline():

@@ -144,8 +144,10 @@ def with_progress(status: JobStatus, pods: Sequence[Pod], seen: Observed) -> Job
     if leader is None or (leader.rank and leader.attempt):
         return status
     report, outcome = seen.reports.get(leader.uid), leader.outcome
-    newest = (report and report.last_checkpoint) or (outcome and outcome.last_checkpoint)
-    if newest:
+    # The last poll is older than the outcome, unless the sidecar has started again since.
+    ended = leader.ended(names.SIDECAR) or leader.ended(names.FINISH)
+    sources = (outcome, report) if ended else (report, outcome)
+    if newest := next((s.last_checkpoint for s in sources if s and s.last_checkpoint), None):
         status = status.but(last_checkpoint=_checkpoint(newest))
     if report and report.restored:
         status = status.but(restored_from=_checkpoint(report.restored))

@@ -9,6 +9,7 @@ from piton_operator import names
 from piton_operator.decide.model import Plan
 from piton_operator.decide.objects import Job, Pod, parse_time
 from piton_operator.names import Object
+from piton_sidecar.contract import EXIT_ANNOTATION
 
 LINGER = timedelta(seconds=30)
 """How long a failed node may take to end its own pod, which keeps its logs."""
@@ -106,7 +107,11 @@ def _job_failure(job: Job, kind: Kind) -> Ending | None:
 def pod_ending(pod: Pod, now: datetime) -> Ending | None:
     if pod.stored:
         return None
-    causes = [_disruption(pod), _kubelet_verdict(pod), fatal_ending(pod), _container_failure(pod)]
+    causes = [_disruption(pod), _kubelet_verdict(pod)]
+    # Unless the trainer is known to have exited first, exits follow from the disruption, whatever
+    # the node's clock says.
+    if causes[0] is None or pod.annotation(EXIT_ANNOTATION):
+        causes += [fatal_ending(pod), _container_failure(pod)]
     found = [cause for cause in causes if cause]
     if not found and pod.phase == "Failed":
         return Ending("failure", "PodFailed", f"Pod {pod.name} failed.")

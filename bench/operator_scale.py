@@ -1,0 +1,124 @@
+"""The operator against a real API server, with many TrainingJobs whose pods never run."""
+
+import argparse
+import json
+import os
+import re
+import statistics
+import sys
+import tempfile
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+from piton_operator.builders.attempt import trial_pod
+from tests.operator.plane import ControlPlane, Namespace, Operator
+from tests.operator.samples import manifest, template
+from tests.support.wait import until
+
+
+def percentiles(seconds):
+    cuts = statistics.quantiles(seconds, n=100, method="inclusive")
+    return f"median {cuts[49] * 1000:.1f} ms, 99th percentile {cuts[98] * 1000:.1f} ms"
+
+
+def apply_to_job(plane, ns, count, rate):
+    """From before each TrainingJob's request until a watch shows its Job."""
+    sent, seen = {}, {}
+    watch = plane.http.request(
+        "GET",
+        f"https://127.0.0.1:{plane.port}/{ns.path('jobs')}?watch=true",
+        headers={"Authorization": f"Bearer {plane.token}"},
+        preload_content=False,
+    )
+
+    def follow():
+        for line in watch:
+            name = json.loads(line)["object"]["metadata"]["labels"]["piton.dev/job"]
+            seen.setdefault(name, time.monotonic())
+            if len(seen) == count:
+                return
+
+    threading.Thread(target=follow, daemon=True).start()
+    start = time.monotonic()
+    with ThreadPoolExecutor(16) as pool:
+        requests = []
+        for number in range(count):
+            time.sleep(max(0, start + number / rate - time.monotonic()))
+            sent[f"job-{number}"] = time.monotonic()
+            requests.append(pool.submit(ns.create, "trainingjobs", manifest(f"job-{number}")))
+        for request in requests:
+            request.result()
+    until(lambda: len(seen) == count, 600, interval=0.2)
+    return [seen[name] - sent[name] for name in sent]
+
+
+def webhook(plane, ns, operator, rounds):
+    """Round trips on one TLS connection, as the API server makes them, for an Indexed Job."""
+    ns.create("trainingjobs", manifest("attached", attach={}))
+    pod = template(restartPolicy="Never")
+    job = ns.create("jobs", {"metadata": {"name": "plain"}, "spec": {"template": pod}})
+    owner = {"apiVersion": "batch/v1", "kind": "Job", "name": "plain", "controller": True}
+    pod["metadata"] = {
+        "namespace": ns.name,
+        "labels": {"piton.dev/attach": "attached"},
+        "ownerReferences": [owner | {"uid": job["metadata"]["uid"]}],
+    }
+    request = {"uid": "1", "operation": "CREATE", "userInfo": {}, "object": pod}
+    request["resource"] = {"group": "", "version": "v1", "resource": "pods"}
+    url, seconds = f"https://127.0.0.1:{operator.webhook_port}/attach", []
+    for _ in range(rounds):
+        start = time.monotonic()
+        answer = plane.http.request("POST", url, json={"request": request}).json()["response"]
+        seconds.append(time.monotonic() - start)
+        assert answer.get("patch"), answer
+        time.sleep(0.01)
+    return seconds
+
+
+def wait_for_quiet(operator):
+    """Gives the number of writes so far."""
+    before = None
+    while before != (before := operator.writes()):
+        time.sleep(3)
+    return before
+
+
+def peak_mib(operator):
+    status = Path(f"/proc/{operator.process.pid}/status").read_text()
+    return int(re.search(r"VmHWM:\s+(\d+)", status)[1]) / 1024
+
+
+def measure(count, options):
+    with (
+        tempfile.TemporaryDirectory() as directory,
+        ControlPlane(directory) as plane,
+        Operator(plane) as operator,
+    ):
+        ns = Namespace(plane)
+        latencies = apply_to_job(plane, ns, count, options.rate)
+        print(f"{count} TrainingJobs at {options.rate}/s; load average {os.getloadavg()[0]:.1f}")
+        print(f"  apply to Job created: {percentiles(latencies)}")
+        # No Job controller runs here, and the operator's memory should count a pod for each.
+        for job in ns.list("jobs"):
+            ns.create("pods", trial_pod(job))
+        wait_for_quiet(operator)
+        print(f"  webhook: {percentiles(webhook(plane, ns, operator, options.rounds))}")
+        before = wait_for_quiet(operator)
+        time.sleep(options.idle)
+        print(f"  writes in {options.idle} idle seconds: {operator.writes() - before:.0f}")
+        print(f"  peak memory: {peak_mib(operator):.0f} MiB", flush=True)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--jobs", type=int, nargs="+", default=[100, 1000])
+    parser.add_argument("--rate", type=float, default=10, help="TrainingJobs a second")
+    parser.add_argument("--rounds", type=int, default=1000, help="requests to the webhook")
+    parser.add_argument("--idle", type=int, default=130, help="seconds; spans a resync")
+    arguments = parser.parse_args()
+    for jobs in arguments.jobs:
+        measure(jobs, arguments)

@@ -133,7 +133,8 @@ def follower_delays(home, url):
         save(trainer.directory, step)
         until(lambda step=step: trainer.has_stored(step), interval=0.002)
         committed = time.monotonic()
-        until((follower.state / f"current/checkpoint-{step}").exists, interval=0.002)
+        name = f"checkpoint-{step}"
+        until(lambda name=name: (follower.state / "current").resolve().name == name, interval=0.002)
         yield time.monotonic() - committed
     finish([trainer, follower])
 

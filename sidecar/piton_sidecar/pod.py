@@ -22,6 +22,7 @@ from piton.run import Holder
 from piton.run.lock import DEFAULT_LEASE, new_token
 from piton_sidecar import contract, logs
 from piton_sidecar.contract import Outcome, PodSettings
+from piton_sidecar.disk import tree
 from piton_sidecar.engine.board import notice
 from piton_sidecar.engine.control import Control, StoppedError
 from piton_sidecar.engine.site import Site, read_json, write_json
@@ -47,6 +48,7 @@ def main() -> int:
         terminated.set()
 
     signal.signal(signal.SIGTERM, on_sigterm)
+    _hide_credentials()
     serve(settings.port, control)
     outcome_file = Path(settings.control_dir, OUTCOME_FILE)
     if earlier := read_json(outcome_file):
@@ -97,6 +99,13 @@ def _play(site: Site, control: Control) -> Outcome:
         retry=not (isinstance(error, _LASTING) or unstorable),
         last_checkpoint=last,
     )
+
+
+def _hide_credentials() -> None:
+    """What the sidecar stores, the trainer gets back at the next restore."""
+    tree.shun(os.environ.get(contract.CREDENTIALS_VARIABLE, ""))
+    for name in ("AWS_WEB_IDENTITY_TOKEN_FILE", "AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE"):
+        tree.shun(os.path.dirname(os.environ.get(name, "")))
 
 
 def _site(settings: PodSettings) -> Site:

@@ -1,11 +1,12 @@
 """Scanning finds everything; events only make it prompt."""
 
 import os
+import tempfile
 
 import pytest
 
 from piton.errors import DiskError
-from piton_sidecar.disk import watch
+from piton_sidecar.disk import tree, watch
 from piton_sidecar.disk.tree import MAX_DEPTH, scan
 from piton_sidecar.disk.writers import is_open_for_writing
 from tests.support.runs import write
@@ -55,6 +56,16 @@ def test_a_tree_that_is_too_deep_is_refused(out):
     out.joinpath(*"d" * (MAX_DEPTH + 1)).mkdir(parents=True)
     with pytest.raises(DiskError, match="64 levels"):
         scan(out)
+
+
+def test_a_directory_swapped_for_a_link_to_the_credentials_shows_nothing(out, monkeypatch):
+    monkeypatch.setattr(tree, "_shunned_devices", set())
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as secret:
+        out.symlink_to(secret)
+        write(out, {"AWS_SECRET_ACCESS_KEY": b"hunter2"})
+        assert list(scan(out)) == ["AWS_SECRET_ACCESS_KEY"]
+        tree.shun("/dev/shm")
+        assert scan(out) == {}
 
 
 def test_a_writer_is_seen_for_as_long_as_it_has_the_file_open(tmp_path):

@@ -13,6 +13,8 @@ MAX_ENTRIES = 1_000_000
 PRIVATE_NAMES = frozenset({".piton", "lost+found"})
 """Top-level names that are never the trainer's."""
 
+_shunned_devices: set[int] = set()
+
 
 class Entry(NamedTuple):
     kind: Literal["file", "dir", "link"]
@@ -37,12 +39,20 @@ Tree = dict[str, Entry]
 """By path relative to the root, with `/`. Directories are listed too."""
 
 
+def shun(mount: str) -> None:
+    """Never list what is on this mount, even if a trainer swaps its directory for a link to it."""
+    if os.path.ismount(mount):
+        _shunned_devices.add(os.stat(mount).st_dev)
+
+
 def describe(path: str | Path) -> Entry | None:
     """None for what is absent, and for sockets, pipes and devices. Links are not followed."""
     try:
         found = os.lstat(path)
         target = os.readlink(path) if stat.S_ISLNK(found.st_mode) else None
     except (FileNotFoundError, NotADirectoryError):
+        return None
+    if found.st_dev in _shunned_devices:
         return None
     facts = (found.st_mtime_ns, found.st_mode & 0o777, found.st_ino, found.st_ctime_ns)
     if stat.S_ISREG(found.st_mode):

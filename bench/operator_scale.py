@@ -17,7 +17,6 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from piton_operator.builders.attempt import trial_pod
 from tests.operator.plane import ControlPlane, Namespace, Operator
 from tests.operator.samples import manifest, template
-from tests.support.wait import until
 
 
 def percentiles(seconds):
@@ -30,7 +29,7 @@ def apply_to_job(plane, ns, count, rate):
     sent, seen = {}, {}
     watch = plane.http.request(
         "GET",
-        f"https://127.0.0.1:{plane.port}/{ns.path('jobs')}?watch=true",
+        f"https://127.0.0.1:{plane.port}/{ns.path('jobs')}?watch=true&resourceVersion=0",
         headers={"Authorization": f"Bearer {plane.token}"},
         preload_content=False,
     )
@@ -42,7 +41,8 @@ def apply_to_job(plane, ns, count, rate):
             if len(seen) == count:
                 return
 
-    threading.Thread(target=follow, daemon=True).start()
+    follower = threading.Thread(target=follow, daemon=True)
+    follower.start()
     start = time.monotonic()
     with ThreadPoolExecutor(16) as pool:
         requests = []
@@ -52,7 +52,8 @@ def apply_to_job(plane, ns, count, rate):
             requests.append(pool.submit(ns.create, "trainingjobs", manifest(f"job-{number}")))
         for request in requests:
             request.result()
-    until(lambda: len(seen) == count, 600, interval=0.2)
+    follower.join(120)
+    assert len(seen) == count, f"only {len(seen)} of {count} Jobs were seen"
     return [seen[name] - sent[name] for name in sent]
 
 

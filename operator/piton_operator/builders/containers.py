@@ -108,8 +108,9 @@ def sidecar(
         read_only["piton-ca"] = CA_FILE.parent
     security = _security(identity)
     if not security["runAsUser"]:
-        # The trainer's files may belong to anyone. All three are within the baseline level.
-        security["capabilities"]["add"] = ["CHOWN", "DAC_OVERRIDE", "FOWNER"]
+        # The trainer's files may belong to anyone, and only their owner can ask whether they are
+        # open for writing. All four are within the baseline level.
+        security["capabilities"]["add"] = ["CHOWN", "DAC_OVERRIDE", "FOWNER", "SETUID"]
     return {
         "name": SIDECAR,
         "image": spec.sidecar.image or defaults.image,

@@ -21,8 +21,9 @@ from unittest import mock
 import click
 from greenlet import getcurrent
 
-from piton.run import journal
+from piton.run import journal, restore
 from piton.store import Transfer, open_store
+from piton_sidecar.checkpoints import placement
 from piton_sidecar.disk import tree
 from piton_sidecar.disk.watch import Watcher
 from tests.simulation.bucket import Connection
@@ -31,6 +32,7 @@ from tests.simulation.kernel import Event
 _PACKAGES = ("checkpoints", "engine", "layouts", "mirror", "nodes", "roles")
 _MODULES = ("pod", "cli.prune", "cli.rollback")
 _real_describe = tree.describe
+_real_set_attributes = restore.set_attributes
 
 
 def me():
@@ -153,6 +155,13 @@ def describe(path):
     return entry._replace(ctime_ns=seen.setdefault(entry.version, process.wall_ns()))
 
 
+def set_attributes(files, directory, **options):
+    """Which moves their ctimes."""
+    _real_set_attributes(files, directory, **options)
+    for file in files:
+        me().disk.first_seen.pop(_real_describe(directory / file.path).version, None)
+
+
 class _Narrator(logging.Handler):
     def emit(self, record):
         if me().world.verbose:
@@ -216,6 +225,7 @@ def substituted():
                     stack.enter_context(mock.patch.object(module, name, substitutes[id(value)]))
                 elif inspect.isclass(value) and inspect.isfunction(vars(value).get("__init__")):
                     _replace_default_clocks(stack, value.__init__)
+        stack.enter_context(mock.patch.object(placement, "set_attributes", set_attributes))
         stack.enter_context(mock.patch.object(click, "echo"))
         # So that short schedules reach the blanking of entries.
         stack.enter_context(mock.patch.object(journal, "READABLE_ENTRIES", 2))

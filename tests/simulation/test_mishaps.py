@@ -1,5 +1,6 @@
 """Single faults at the worst instant. The cluster's own checks judge each run."""
 
+import shutil
 from dataclasses import replace
 
 import pytest
@@ -112,23 +113,30 @@ def test_a_node_is_lost_after_it_reported_done_and_before_its_last_share(play):
     assert play(script)["attempts"] == 2
 
 
-def test_a_name_is_saved_again_between_the_question_and_the_offer(play):
+@pytest.mark.parametrize("then_deleted", [False, True])
+def test_a_name_is_saved_again_between_the_question_and_the_offer(play, then_deleted):
     def script(cluster, world):
-        world.until(lambda: cluster.current[1].training, pause=0.005)
-        cluster.current[1].sidecar.pause(6)
+        leader, member = cluster.current
+        world.until(lambda: member.training, pause=0.005)
+        member.sidecar.pause(12)
+        world.until((leader.disk.root / "step_2").exists)
+        if then_deleted:
+            shutil.rmtree(leader.disk.root / "step_1")
+            leader.disk.changed()
 
     assert play(script, saved_twice=1)["names saved twice"]
 
 
 def test_a_volume_moves_to_a_machine_whose_clock_is_behind(play):
     def script(cluster, world):
-        world.until(lambda: cluster.auditor.listed, pause=0.005)
+        world.until(lambda: len(cluster.auditor.listed) == 2, pause=0.005)
         old = cluster.current[0]
         old.kill()
         cluster.current[0] = new = cluster.add(old.attempt, 0, old.volume)
         new.trainer.wall_offset = new.sidecar.wall_offset = old.sidecar.wall_offset - 600
 
-    assert play(script, nodes=1)["resumed trainers"]
+    counts = play(script, style="node 0 only", nodes=1, saved_twice=LAST_STEP - 1)
+    assert counts["resumed trainers"]
 
 
 def test_node_0_restarts_after_it_finished_the_run(play):

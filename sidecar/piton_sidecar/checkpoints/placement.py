@@ -83,7 +83,9 @@ class Placement:
         if file.kind == "dir" or file.path in self._staged:
             return False
         old = self._local[file.path]
-        return (old.mtime_ns, old.mode) == (file.mtime_ns, file.mode)
+        # Setting the attributes brings back a ctime that another machine left in the future.
+        same = (old.mtime_ns, old.mode) == (file.mtime_ns, file.mode)
+        return same and old.ctime_ns <= time.time_ns()
 
     def _is_present(self, transfer: Transfer, file: FileRecord) -> bool:
         entry = self._local[file.path]

@@ -142,4 +142,4 @@ class Restorer:
         if not unit.paths.isdisjoint(file.path for file in self._files):
             return False
         restored = max((file.mtime_ns for file in self._own_files()), default=0)
-        return max(mtimes(entries_of(unit, self._view.tree))) <= restored
+        return max(mtimes(entries_of(unit, self._view.tree))) <= min(restored, time.time_ns())

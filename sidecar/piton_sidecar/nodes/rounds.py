@@ -135,12 +135,12 @@ class GroupUploader(Uploader):
         union = unite(tree, offers)
         self._refuse_reuse(save, view, union, offers)
         unit = self._judge(save, view, tree | union.remote, offers)
+        if union.has_files:
+            self._refuse_rewritten(save.name, own)
         if union.senders:
             self._coordinator.order(request, union.plan)
         self._send(draft, pins, sources_of(pins, own, unit.pointers))
         shares = accept(union, self._coordinator.receive(request, union.senders))
-        if union.has_files:
-            self._refuse_rewritten(save.name, own)
         return self._list(draft, unit, own, shares)
 
     def _judge(self, save: Save, view: View, tree: Tree, offers: Mapping[int, Offer]) -> Unit:
@@ -175,9 +175,10 @@ class GroupUploader(Uploader):
             )
 
     def _refuse_rewritten(self, name: str, own: Tree) -> None:
-        """The pins hold this node's files as they were, but the others may have sent a new save."""
+        """The pins hold this node's files as they were, but the others may offer a new save."""
         now, ended = self._observer.look(fresh=True), max(mtimes(own))
-        replaced = any(now.tree.get(path, old).version != old.version for path, old in own.items())
+        # One that is gone may have been saved again first.
+        replaced = any(p not in now.tree or now.tree[p].version != own[p].version for p in own)
         under_way = now.context.trainer != "succeeded" and any(
             path.startswith(f"{name}/")
             and entry.mtime_ns > ended
@@ -185,7 +186,7 @@ class GroupUploader(Uploader):
             for path, entry in now.tree.items()
         )
         if replaced or under_way:
-            raise NotYetError("it is being saved again")
+            raise NotYetError("it was deleted or saved again while the nodes answered")
 
     def _note_failure(self, save: Save, view: View, error: NotYetError) -> None:
         now, old = time.monotonic(), self._failures.get(save.name)

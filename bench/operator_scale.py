@@ -93,6 +93,10 @@ def peak_mib(operator):
     return int(re.search(r"VmHWM:\s+(\d+)", status)[1]) / 1024
 
 
+def cpu_seconds(operator):
+    return float(re.search(r"^process_cpu_seconds_total (\S+)", operator.metrics(), re.M)[1])
+
+
 def measure(count, options):
     with (
         tempfile.TemporaryDirectory() as directory,
@@ -100,14 +104,20 @@ def measure(count, options):
         Operator(plane) as operator,
     ):
         ns = Namespace(plane)
+        cpu = cpu_seconds(operator)
         latencies = apply_to_job(plane, ns, count, options.rate)
         print(f"{count} TrainingJobs at {options.rate}/s; load average {os.getloadavg()[0]:.1f}")
         print(f"  apply to Job created: {percentiles(latencies)}")
+        wait_for_quiet(operator)
+        print(f"    operator CPU for each: {(cpu_seconds(operator) - cpu) / count * 1000:.1f} ms")
         # No Job controller runs here, and the operator's memory should count a pod for each.
         for job in ns.list("jobs"):
             ns.create("pods", trial_pod(job))
         wait_for_quiet(operator)
+        cpu = cpu_seconds(operator)
         print(f"  webhook: {percentiles(webhook(plane, ns, operator, options.rounds))}")
+        each = (cpu_seconds(operator) - cpu) / options.rounds
+        print(f"    operator CPU for each: {each * 1000:.1f} ms; load {os.getloadavg()[0]:.1f}")
         before = wait_for_quiet(operator)
         time.sleep(options.idle)
         print(f"  writes in {options.idle} idle seconds: {operator.writes() - before:.0f}")

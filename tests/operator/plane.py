@@ -110,7 +110,9 @@ class ControlPlane:
             " --tls-cert-file=tls.crt --tls-private-key-file=tls.key --token-auth-file=tokens.csv"
             " --authorization-mode=RBAC --disable-admission-plugins=ServiceAccount"
             " --service-account-key-file=tls.crt --service-account-signing-key-file=tls.key"
-            " --service-account-issuer=https://127.0.0.1",
+            " --service-account-issuer=https://127.0.0.1"
+            # It waits for progress notifications, which this etcd does not send.
+            " --feature-gates=SizeBasedListCostEstimate=false",
         )
         until(lambda: self.answers("readyz"), 240, interval=0.2)
 

@@ -19,7 +19,11 @@ show kubectl rollout status deployment/minio
 
 say "Train a tiny GPT-2 with Hugging Face's Trainer. The script knows nothing of Piton."
 show kubectl apply --filename examples/huggingface/trainingjob.yaml
-wait_for gpt 'jsonpath={.status.lastCheckpoint.name}'
+deadline=$((SECONDS + 600))
+until kubectl logs --selector piton.dev/job=gpt --container piton 2>&1 | grep 'stored checkpoint'; do
+  ((SECONDS < deadline)) || { kubectl describe tj/gpt; exit 1; }
+  sleep 1
+done
 
 say "Kill its pod, disk and all, without warning."
 show kubectl delete "$(pod_of_attempt gpt 1)" --force --grace-period 0

@@ -12,9 +12,9 @@ def commands_under(heading):
 
 def test_getting_started_kills_and_resumes_the_example(ns):
     script = f'kubectl() {{ command kubectl --namespace {ns.name} "$@"; }}\n'
-    script += "".join(map(commands_under, ["Give it a bucket", "Train", "Kill it"]))
+    script += "".join(map(commands_under, ["Give it a bucket", "Train, kill and resume"]))
 
-    output = run("bash", "-e", "-c", script)
+    output = run("timeout", "800", "bash", "-e", "-c", script)
 
     assert "starting from /checkpoints/checkpoint-" in output
     assert ns.status("gpt")["restarts"] == 1

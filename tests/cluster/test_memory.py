@@ -47,15 +47,17 @@ def test_fifty_thousand_samples_fit_the_same_memory(ns, record_property):
         piton.wait_until_stored()
         pause("end")
     """)
-    ns.apply(ns.job("job", script, samples={"path": "/samples"}, sidecar=LIMITED))
-    ns.wait(lambda: any("paused" in ns.logs(pod) for pod in ns.pods("job")), timeout=800)
+    # The sidecar follows them all. Storing them all would only keep MinIO busy for minutes.
+    samples = {"path": "/samples", "every": 25}
+    ns.apply(ns.job("job", script, samples=samples, sidecar=LIMITED))
+    ns.wait(lambda: any("paused" in ns.logs(pod) for pod in ns.pods("job")), timeout=600)
     [pod] = ns.pods("job")
     record_property("peak MiB", peak_mib(ns, pod))
     assert sidecar_restarts(ns, pod) == 0
     release(ns, pod, "end")
 
     ns.wait_for_phase("job", "Succeeded")
-    assert sum(key.endswith(".txt") for key in ns.keys("job/samples/")) == 50_000
+    assert sum(key.endswith(".txt") for key in ns.keys("job/samples/")) == 2_000
 
 
 def test_sidecar_killed_in_an_upload_carries_on_beside_the_running_trainer(ns, link):

@@ -47,7 +47,7 @@ def test_outage_does_not_disturb_the_trainer_and_the_sidecar_catches_up(ns, link
         pause("outage")
         for step in (20, 30, 40):
             save(step)
-            (SAMPLES / f"{step}.txt").write_text(str(step))
+            (SAMPLES / f"{step}.txt").write_text(f"{step}\\n")
         pause("end")
     """)
     storage = ns.storage("job", endpoint=link.endpoint)

@@ -8,7 +8,7 @@ from piton.run import Journal
 from tests.cluster.harness.cluster import CREDENTIALS
 from tests.support.wait import until
 
-PATIENCE = 300
+PATIENCE = 420
 """Seconds. Many tests share two cores with the control plane."""
 
 

@@ -12,7 +12,7 @@ wait_for() { show kubectl wait "tj/$1" --for "$2" --timeout 10m; }
 say "Install Piton, and a MinIO to store into."
 show helm upgrade --install piton charts/piton --namespace piton-system --create-namespace \
   --set-string "image.repository=${PITON_IMAGE%:*},image.tag=${PITON_IMAGE##*:}" --wait --hide-notes
-kubectl delete namespace demo --ignore-not-found
+command kubectl delete namespace demo --ignore-not-found
 show kubectl create namespace demo
 show kubectl apply --filename examples/minio/minio.yaml
 show kubectl rollout status deployment/minio

@@ -234,3 +234,18 @@ def test_a_sharded_checkpoint_of_two_nodes_resumes_on_one_and_on_three(url, tmp_
         assert stored(url) == ["step-1"]
     shards = [key.rpartition("/")[2] for key in keys(url, "checkpoints/")]
     assert shards == [".metadata", "__0_0.distcp", "__1_0.distcp"]
+
+
+@pytest.mark.parametrize("code", [0, 1])
+def test_without_a_marker_a_save_that_lacks_a_nodes_usual_share_is_never_stored(pair, url, code):
+    runs = pair()
+    for step in (1, 2):
+        for rank in (1, 0):
+            write(runs[rank].directory, {f"step{step}/shard{rank}.pt": archive(step)})
+    runs[0].stores("step2")
+    for step in (3, 4, 5):
+        write(runs[0].directory, {f"step{step}/shard0.pt": archive(step)})
+    for run in runs:
+        run.exit(code)
+    runs[0].ends(code)
+    assert stored(url) == ["step1", "step2"]

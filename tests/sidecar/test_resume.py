@@ -10,7 +10,17 @@ import pytest
 
 from piton.run.journal import entry_key
 from piton.store import open_store
-from tests.support.runs import contents, keys, newest_entry, piton, save, stored, weights, write
+from tests.support.runs import (
+    archive,
+    contents,
+    keys,
+    newest_entry,
+    piton,
+    save,
+    stored,
+    weights,
+    write,
+)
 
 
 def push(url, out, *steps, **options):
@@ -230,3 +240,25 @@ def test_starting_from_an_empty_run_is_an_error(launch, url, tmp_path):
     run = launch(url, None, "--init-from", tmp_path / "typo").ends(2)
     assert "typo has no checkpoint" in run.log
     assert not run.has_started
+
+
+def test_a_config_alone_is_no_checkpoint(launch, url, out):
+    write(out, {"config.json": b"{}", "train.py": b""})
+    run = launch(url, out).started()
+    assert run.resume["mode"] == "fresh"
+    run.exit().ends()
+    assert stored(url) == []
+    assert contents(launch(url).started().directory) == contents(out)
+
+
+def test_a_restore_of_fixed_names_leaves_a_users_own_files(url, out, tmp_path):
+    piton("push", write(tmp_path / "saved", {"model.pt": archive(2)}), url)
+    own = {"train.py": b"edited", "notes.txt": b"mine"}
+    write(out, own | {"model.pt": archive(1), "optimizer.pt": archive(1)})
+
+    assert "moved model.pt, optimizer.pt to" in piton("restore", url, out).stderr
+    assert contents(out) == own | {"model.pt": archive(2)}
+
+
+def test_a_trainer_that_saves_elsewhere_is_reported(launch, url):
+    assert "saved nothing in" in launch(url).started().exit().ends().log

@@ -1,5 +1,6 @@
 """No save that was cut off, overwritten or rotated away is ever restored."""
 
+import os
 import shutil
 import signal
 
@@ -222,3 +223,17 @@ def test_a_new_model_is_never_paired_with_an_old_optimizer(launch, url, out, tmp
 
     assert restored(url, tmp_path) == {"model.pt": archive(2), "optimizer.pt": archive(-2)}
     assert contents(launch(url, out).started().directory)["model.pt"] == archive(2)
+
+
+def test_push_after_a_crash_judges_by_the_runs_earlier_saves(url, out, tmp_path):
+    def write_at(second, name, seed):
+        os.utime(write(out, {name: archive(seed)}) / name, (1_700_000_000 + second,) * 2)
+
+    write_at(0, "model.pt", 1)
+    write_at(1, "optimizer.pt", -1)
+    piton("push", out, url)
+    whole = contents(out)
+    write_at(60, "model.pt", 2)
+
+    piton("push", out, url, status=66)
+    assert restored(url, tmp_path) == whole

@@ -27,6 +27,7 @@ class Placement:
         self._staged: dict[str, Path] = {}
         self._batches = 0
         self.aside: Path | None = None
+        self.moved: list[str] = []
         self.clear()
 
     def clear(self) -> None:
@@ -107,6 +108,7 @@ class Placement:
                     self.aside = Path(tempfile.mkdtemp(prefix=stamp, dir=self._work_dir / "aside"))
                 (self.aside / path).parent.mkdir(parents=True, exist_ok=True)
                 (self._root / path).rename(self.aside / path)
+                self.moved.append(path)
 
 
 def as_on_disk(root: Path, files: Iterable[FileRecord]) -> Tree:

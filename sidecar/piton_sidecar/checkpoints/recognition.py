@@ -1,18 +1,29 @@
-"""Finding out, with no ledger, which of the files on disk the run already has."""
+"""What the bucket can tell an observer: how saves have looked, and which files it has."""
 
 from contextlib import suppress
 
 from piton.errors import DamagedError, NotFoundError
 from piton.run import Entry, FileRecord, load_files
-from piton.run.names import escape
-from piton.store import Transfer
+from piton.run.manifest import load_manifest
+from piton.run.names import escape, unescape
+from piton.store import Store, Transfer
 from piton_sidecar.checkpoints.ledger import Held
-from piton_sidecar.checkpoints.observer import Observer
+from piton_sidecar.checkpoints.observer import HISTORY, Observer
 from piton_sidecar.checkpoints.saves import mtimes
+from piton_sidecar.layouts.model import Shape
+
+
+def load_history(store: Store, entry: Entry) -> list[Shape]:
+    shapes = []
+    for checkpoint in entry.checkpoints[-HISTORY:]:
+        with suppress(NotFoundError, DamagedError):
+            shapes.append(tuple(map(unescape, load_manifest(store, checkpoint).shape)))
+    return shapes
 
 
 def recognise(observer: Observer, transfer: Transfer, entry: Entry) -> None:
-    """Fills the observer's ledger, by the files' contents."""
+    """Fills the observer's history, and its ledger by the files' contents."""
+    observer.history = load_history(transfer.store, entry)
     view, ledger = observer.look(), observer.ledger
 
     def is_same(file: FileRecord) -> bool:

@@ -17,6 +17,8 @@ from piton_sidecar.checkpoints.placement import Placement, as_on_disk
 from piton_sidecar.checkpoints.saves import entries_of, mtimes
 from piton_sidecar.engine.board import Board
 from piton_sidecar.layouts.model import Unit
+from piton_sidecar.layouts.names import is_state
+from piton_sidecar.layouts.saves import FIXED
 
 
 def resume_path(root: str, contents: Contents) -> str:
@@ -81,7 +83,12 @@ class Restorer:
         root, contents = self._observer.root, self._contents
         left = [unit for unit in self._view.survey.units if self._is_harmless(unit)]
         evict = {
-            path for unit in self._view.survey.units if unit not in left for path in unit.paths
+            path
+            for unit in self._view.survey.units
+            if unit not in left
+            for path in unit.paths
+            # With fixed names it is the whole directory, which may hold a user's notes.
+            if unit.name != FIXED or is_state(path, self._view.tree[path])
         }
         self._placement.install(
             [*self._loose, *self._files], evict | self._view.survey.pointers, share=share
@@ -90,7 +97,9 @@ class Restorer:
             message = f"files outside the checkpoints were not restored: {self.damaged_loose[0]}"
             self._board.warn("FilesDamaged", message)
         if aside := self._placement.aside:
-            message = f"local files that are not the restored checkpoint's were moved to {aside}"
+            moved = self._placement.moved
+            names = ", ".join(moved[:3]) + (f" and {len(moved) - 3} more" if moved[3:] else "")
+            message = f"moved {names} to {aside}, as the restored checkpoint differs"
             self._board.warn("MovedAside", message)
         known = self._observer.ledger.units
         ledger.units = {

@@ -86,4 +86,6 @@ def _commit(session: Session, observer: Observer, work: Path) -> list[Checkpoint
             control.board.problem(path, "FileIncomplete", message)
         if committer.progress.unreadable:
             raise DiskError(committer.progress.unreadable)
+        if view.saves and len(view.saves) == len(view.survey.units):
+            raise NoCheckpointError(f"{view.saves[-1].name} is unlike the run's whole checkpoints")
         return [each for each in writer.entry.checkpoints if each.id not in before]

@@ -37,7 +37,7 @@ def find(
         return marked
     taken = {path for save in numbered for path in save.entries}
     others = {path: entry for path, entry in tree.items() if path not in taken}
-    fixed = _fixed(evidence, others, context)
+    fixed = _fixed(evidence, others)
     if fixed is None or (numbered and rules.marker):
         return numbered
     overwritten = any(evidence.past(path).first for path in fixed.state)
@@ -159,11 +159,12 @@ def _marked_folders(tree: Mapping[str, Entry], marker: str) -> list[Save]:
     return [save for name, save in saves.items() if save.state or name in holders]
 
 
-def _fixed(evidence: Evidence, tree: Mapping[str, Entry], context: Context) -> Save | None:
+def _fixed(evidence: Evidence, tree: Mapping[str, Entry]) -> Save | None:
     entries = {
         path: entry
         for path, entry in tree.items()
-        if not names.lies_in(path, names.LOGS) and not evidence.past(path).restless
+        if not names.lies_in(path, (*names.LOGS, *names.SOURCES))
+        and not evidence.past(path).restless
     }
     regular = {
         path: entry
@@ -174,7 +175,7 @@ def _fixed(evidence: Evidence, tree: Mapping[str, Entry], context: Context) -> S
     if not save.state:
         save = Save(FIXED, entries=entries)
     begun = any(not (names.is_settings(path) or names.is_media(path)) for path in save.files)
-    if not save.files or not (begun or context.trainer in ("succeeded", "unwatched")):
+    if not begun:
         return None
     save.folder = posixpath.commonpath([names.parent(path) for path in save.principal]) or None
     return save

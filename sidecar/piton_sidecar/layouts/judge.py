@@ -98,9 +98,11 @@ class Judge:
     def _earlier(self, save: Save, outline: Outline) -> list[Outline]:
         """The last few saves of the same kind. What a name became replaces what it was."""
         position = self._position[save.name]
+        # With several nodes, this disk has only its own share of the earlier saves.
+        on_disk = self._accepted[-_LOOK_AROUND:] if self._context.nodes == 1 else []
         found = {
             before.name: before
-            for before in [*self._history, *self._accepted[-_LOOK_AROUND:]]
+            for before in [*self._history, *on_disk]
             if self._position.get(before.name, -1) <= position
             and self._same_series(before, outline)
         }
@@ -137,6 +139,9 @@ class Judge:
         if holes := [key for key in lacking if any(self._has(s, key, outline) for s in later)]:
             yield from (lacking[key] for key in holes)
             return
+        # Neither moving on nor exiting on this node shows that another has written its share.
+        if lacking and (absent := shapes.absent_nodes(save, earlier)):
+            yield Problem(f"it has nothing from node {min(absent)}", elsewhere=True)
         if self._context.trainer == "succeeded":
             return
         # Another node may be a whole save behind this one.

@@ -39,6 +39,7 @@ _SETTINGS = re.compile(
     r"|\.(ya?ml|toml|ini|cfg|md|py|sh|pid|lock)$",
     re.IGNORECASE,
 )
+SOURCES = ("*.py", "*.pyc", "*.ipynb", "*.sh", "*.md", ".git", ".venv", "__pycache__")
 _OCCASIONAL = re.compile(r"(?<![a-z])best", re.IGNORECASE)
 
 _NUMBER = re.compile(r"([a-z]*)([-_=. ]?)(?<!\d)(?<!\d\.)(\d{1,18})(?!\d|\.\d|-of-)(?=_?([a-z]*))")

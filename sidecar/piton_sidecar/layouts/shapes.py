@@ -132,6 +132,17 @@ def lacking(save: Save, earlier: Sequence[Outline]) -> dict[str, Problem]:
     return found
 
 
+def absent_nodes(save: Save, earlier: Sequence[Outline]) -> set[int]:
+    """Ranks that had a share in every earlier save, and have none in this one."""
+    had = [
+        {mark.node for mark in outline.marks.values()}.union(
+            *(range(kind.nodes) for kind in outline.kinds.values() if kind.nodes == outline.nodes)
+        )
+        for outline in earlier
+    ]
+    return set.intersection(*had) - {0, *(entry.node for entry in save.files.values())}
+
+
 def short(save: Save, evidence: Evidence, earlier: Sequence[Outline]) -> Iterator[Problem]:
     """In an unknown format only the size shows a cut, and a killed trainer closes its files."""
     for key, paths in kinds_of(save).items():

@@ -10,6 +10,7 @@ from piton.run import Journal
 from piton_sidecar.checkpoints.committer import Committer
 from piton_sidecar.checkpoints.leftovers import store_leftovers
 from piton_sidecar.checkpoints.observer import Observer
+from piton_sidecar.checkpoints.recognition import load_history
 from piton_sidecar.engine.board import summary
 from piton_sidecar.engine.holding import Holding, probe
 from piton_sidecar.engine.site import Session
@@ -24,7 +25,7 @@ from piton_sidecar.nodes.coordinator import (
 )
 from piton_sidecar.nodes.rounds import GroupUploader
 from piton_sidecar.roles.node import TICK, Node
-from piton_sidecar.roles.starting import Starting, load_history
+from piton_sidecar.roles.starting import Starting
 
 if TYPE_CHECKING:
     from piton_sidecar.roles.publishing import Publishing
@@ -218,6 +219,9 @@ class Leader(Node):
             persist("store", lambda: store_leftovers(observer, self.transfer, origin, self.board))
         elif committer.progress.unreadable:
             raise DiskError(committer.progress.unreadable)
+        if succeeded and not (self._writer.entry.newest or observer.look().tree):
+            where = observer.settings.path
+            self.board.warn("NothingSaved", f"the trainer saved nothing in {where}; check the path")
         committer.uploader.drop_draft()
         committer.collect_garbage()
 

@@ -1,29 +1,17 @@
 """How node 0 decides what a generation starts from."""
 
 import time
-from contextlib import suppress
 
 from piton.config import Checkpoints
-from piton.errors import ConfigError, DamagedError, NotFoundError
+from piton.errors import ConfigError, DamagedError
 from piton.run import Checkpoint, Entry, Journal, Writer, newest_whole
-from piton.run.manifest import load_manifest
-from piton.run.names import unescape
-from piton.store import Store
 from piton_sidecar.checkpoints.committer import Committer
 from piton_sidecar.checkpoints.ledger import RESTORING
-from piton_sidecar.checkpoints.observer import HISTORY
+from piton_sidecar.checkpoints.recognition import load_history
 from piton_sidecar.checkpoints.restorer import Restorer
-from piton_sidecar.layouts.model import Shape, TrainerState
+from piton_sidecar.layouts.model import TrainerState
 from piton_sidecar.nodes.coordinator import Coordinator
 from piton_sidecar.roles.node import Mode, Node
-
-
-def load_history(store: Store, entry: Entry) -> list[Shape]:
-    shapes = []
-    for checkpoint in entry.checkpoints[-HISTORY:]:
-        with suppress(NotFoundError, DamagedError):
-            shapes.append(tuple(map(unescape, load_manifest(store, checkpoint).shape)))
-    return shapes
 
 
 class Starting:

@@ -18,7 +18,7 @@ export PATH := $(CURDIR)/.venv/bin:$(CURDIR)/.tools/bin:$(PATH)
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: help demo cluster-demo test lint test-frameworks cluster-up cluster-down bench \
-	manifests dist tools clean
+	manifests dist setup tools clean
 
 help: ## List the targets
 	@awk -F':.*## ' '/^[a-z-]+:.*## / {printf "%-16s %s\n", $$1, $$2}' Makefile
@@ -30,7 +30,7 @@ demo: .venv/.base ## Kill a trainer in the middle of a save and resume it, with 
 cluster-demo: .venv/.test ## The same story on Kubernetes, through Helm and kubectl
 	@$(PY) -m tests.cluster run --install none bash examples/cluster-demo.sh
 
-test: .venv/.test tools .work/ray/.done .work/coach/.done ## Lint, then test; CLUSTER=bare needs no Docker
+test: setup ## Lint, then test; CLUSTER=bare needs no Docker
 	@bash scripts/test.sh
 
 lint: .venv/.test tools ## Check style, types, imports, shell scripts and workflows
@@ -64,6 +64,8 @@ dist: .venv/.base ## Build the wheel and the chart into dist/
 	rm -rf build dist
 	$(PY) -m pip wheel --quiet --disable-pip-version-check --no-deps --wheel-dir dist .
 	helm package charts/piton --destination dist
+
+setup: .venv/.test tools .work/ray/.done .work/coach/.done ## Install all that `make test` needs
 
 tools: .venv/.base ## Fetch the programs that the tests run into .tools/bin
 	@$(FETCH) stores clients api-server lint

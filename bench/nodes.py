@@ -7,6 +7,7 @@ A poll is a request that finds no new journal entry; their number follows the ti
 
 import argparse
 import collections
+import logging
 import os
 import random
 import resource
@@ -145,6 +146,7 @@ def main():
     parser.add_argument("--commits", type=int, default=5)
     options = parser.parse_args()
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    logging.disable()
     Journal.after = count_polls(Journal.after)
     with tempfile.TemporaryDirectory(dir="/dev/shm") as home, Minio(f"{home}/minio") as minio:
         os.environ.update(minio.env)

@@ -57,7 +57,7 @@ def test_a_checkpoint_that_lacks_a_share_is_not_resumed_even_from_a_surviving_di
     save_everywhere([first, second], 100)
     second.kill()
     write(first.directory, share(0, 200))
-    first.says("waiting for node 1 to offer its share of checkpoint-200")
+    first.says("waiting for node 1 to offer a share of checkpoint-200")
     first.kill()
     assert stored(url) == ["checkpoint-100"]
 

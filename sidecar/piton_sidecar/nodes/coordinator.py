@@ -74,7 +74,7 @@ class Coordinator:
 
     def ask(self, request: Round) -> dict[int, Offer]:
         self._announce(round=request)
-        what = f"to offer its share of {request.name or 'the last files'}"
+        what = f"to offer a share of {request.name or 'the last files'}"
         return self._gather(f"rounds/{request.id}/offers", Offer, what, OFFER_PATIENCE)
 
     def order(self, request: Round, plan: Plan) -> None:
@@ -82,7 +82,7 @@ class Coordinator:
         self._announce(round=request.model_copy(update={"stage": "send"}))
 
     def receive(self, request: Round, ranks: set[int]) -> dict[int, Share]:
-        what = f"to store its share of {request.name or 'the last files'}"
+        what = f"to store a share of {request.name or 'the last files'}"
         return self._gather(f"rounds/{request.id}/shares", Share, what, SHARE_PATIENCE, ranks)
 
     def end_round(self, request: Round, *, failed: bool) -> None:

@@ -5,7 +5,7 @@ TORCH := 2.13.0
 
 PY := .venv/bin/python
 PINS := requirements/image.txt requirements/test.txt
-PIP := -m pip install --quiet --disable-pip-version-check --no-compile
+PIP := -m pip install -qq --disable-pip-version-check --no-compile
 FETCH := $(PY) scripts/fetch_tools.py
 
 # The default build for Linux brings gigabytes of CUDA. Take the CPU build: from pip's own

@@ -18,4 +18,4 @@ spec:
       containers:
         - name: trainer
           image: localhost/piton-trainer:dev
-          command: [python, /app/train.py]
+          command: [python, /app/train.py, --steps=500, --save-steps=50]

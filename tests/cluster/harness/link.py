@@ -1,6 +1,7 @@
 """One test's own way to MinIO, so that it can have an outage while other tests run."""
 
 from tests.cluster.harness.cluster import STORE_HOST
+from tests.cluster.harness.namespace import SOME_CPU
 from tests.cluster.harness.shell import HERE
 
 
@@ -11,6 +12,7 @@ class Link:
             "name": "relay",
             "image": namespace.cluster.image,
             "command": ["python", "-c", (HERE / "relay.py").read_text(), STORE_HOST],
+            "resources": SOME_CPU,
         }
         spec = {"containers": [container], "terminationGracePeriodSeconds": 0}
         namespace.apply(

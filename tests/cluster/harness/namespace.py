@@ -10,6 +10,8 @@ from tests.support.wait import until
 
 PATIENCE = 420
 """Seconds. Many tests share two cores with the control plane."""
+SOME_CPU = {"requests": {"cpu": "30m"}}
+"""On a busy node, a container that requests no CPU gets next to none."""
 
 
 class Namespace:
@@ -61,6 +63,7 @@ class Namespace:
             "name": "trainer",
             "image": self.cluster.image,
             "command": ["python", "-c", textwrap.dedent(script)],
+            "resources": SOME_CPU,
             **(container or {}),
         }
         return {"spec": {"containers": [trainer], "terminationGracePeriodSeconds": 5, **pod}}

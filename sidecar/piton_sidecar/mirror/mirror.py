@@ -34,7 +34,7 @@ class Mirror:
     """For one thread, except `pending_bytes`.
 
     `node` stays the same across attempts, and counts go by it. `origin` names this launch.
-    While `should_yield` holds, no further batch of files is begun.
+    While `should_yield` holds, no further file is begun.
     """
 
     def __init__(
@@ -138,8 +138,6 @@ class Mirror:
         try:
             with ThreadPoolExecutor(WORKERS, thread_name_prefix="mirror") as pool:
                 for start in range(0, len(paths), BATCH_FILES):
-                    while urgent and self._should_yield():
-                        time.sleep(0.05)
                     if not urgent and self._should_yield():
                         break
                     faults += self._visit(pool, paths[start : start + BATCH_FILES], urgency)
@@ -157,7 +155,7 @@ class Mirror:
         self, pool: ThreadPoolExecutor, paths: Sequence[str], urgency: Urgency
     ) -> list[PitonError]:
         """A fault of the store is raised. One file's fault is returned, and holds up no other."""
-        store, delete = self._to.store, self._samples.delete_after_upload
+        store = self._to.store
         visits = [Visit(path, self._tracks[path], self._clock(), urgency) for path in paths]
         before = sum(visit.track.pending_bytes for visit in visits)
         try:
@@ -165,7 +163,7 @@ class Mirror:
             for visit in visits:
                 if visit.track.key is None and visit.step is not Step.WAIT and not visit.error:
                     self._admit(visit)
-            _each(pool, visits, lambda visit: visit.store(self._to, delete=delete))
+            _each(pool, visits, self._store_in_turn)
         finally:
             self._settle(visits)
         self.pending_bytes += sum(v.track.pending_bytes for v in visits if not v.gone) - before
@@ -178,6 +176,11 @@ class Mirror:
             elif isinstance(visit.error, OSError):
                 faults.append(_disk_error(self._root / visit.path, visit.error))
         return faults[:1]
+
+    def _store_in_turn(self, visit: Visit) -> None:
+        while self._should_yield():
+            current_scope().sleep(0.05)
+        visit.store(self._to, delete=self._samples.delete_after_upload)
 
     def _admit(self, visit: Visit) -> None:
         track, limit = visit.track, self._samples.max

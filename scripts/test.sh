@@ -21,7 +21,7 @@ stage "Lint"
 MAKEFLAGS="" make --no-print-directory lint
 
 stage "Tests without pods"
-pytest -m "not cluster and not frameworks" --numprocesses 3 --dist loadfile --durations 5
+pytest -m "not cluster and not frameworks" --numprocesses 4 --dist loadfile --durations 5
 
 if [[ ! -v starting ]]; then
   stage "No cluster"

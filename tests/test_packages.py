@@ -89,7 +89,8 @@ def test_wheel_without_extras_runs_and_resumes_a_trainer(wheel, s3_url, tmp_path
 
 
 def test_git_url_with_extras_runs_and_resumes_a_trainer(source, s3_url, tmp_path):
-    programs = install(f"piton-operator[operator,data] @ git+{source.as_uri()}", tmp_path)
+    # Older releases of pip refuse a URL with no host.
+    programs = install(f"piton-operator[operator,data] @ git+file://localhost{source}", tmp_path)
 
     run(programs / "python", "-c", "import piton.data, piton_operator.__main__", cwd=tmp_path)
     assert_resumes(programs, s3_url, tmp_path)

@@ -214,6 +214,7 @@ dist.destroy_process_group()
 """
 
 
+@pytest.mark.frameworks
 @pytest.mark.timeout(900)
 def test_a_sharded_checkpoint_of_two_nodes_resumes_on_one_and_on_three(url, tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")

@@ -8,6 +8,8 @@ stage() { printf '\n== %s (at %d s)\n' "$1" $SECONDS; }
 # Under the second way of installing, the tests that depend most on how Piton was installed.
 FROM_MANIFESTS=(tests/cluster/test_{identity,refusals,restricted}.py)
 export OMP_NUM_THREADS=1
+QUICK=" and not slow"
+[[ -z ${SLOW:-} ]] || QUICK=""
 
 if cluster available; then
   # The images build while the other tests run. A cluster that was already up stays up.
@@ -21,7 +23,7 @@ stage "Lint"
 MAKEFLAGS="" make --no-print-directory lint
 
 stage "Tests without pods"
-pytest -m "not cluster and not frameworks" --numprocesses 4 --dist loadfile --durations 5
+pytest -m "not cluster and not frameworks$QUICK" --numprocesses 4 --dist loadfile --durations 5
 
 if [[ ! -v starting ]]; then
   stage "No cluster"
@@ -31,7 +33,7 @@ wait "$starting" || { cat .work/cluster-up.log; exit 1; }
 
 # These mostly wait, so many run at once.
 stage "Tests on the cluster"
-pytest tests/cluster -m "not alone" --numprocesses 8 --maxschedchunk 1 --durations 5
+pytest tests/cluster -m "not alone$QUICK" --numprocesses 8 --maxschedchunk 1 --durations 5
 
 stage "Tests that disturb the whole cluster"
 pytest tests/cluster -m alone --durations 5

@@ -88,6 +88,7 @@ def test_wheel_without_extras_runs_and_resumes_a_trainer(wheel, s3_url, tmp_path
     assert_resumes(programs, s3_url, tmp_path)
 
 
+@pytest.mark.slow
 def test_git_url_with_extras_runs_and_resumes_a_trainer(source, s3_url, tmp_path):
     # Older releases of pip refuse a URL with no host.
     programs = install(f"piton-operator[operator,data] @ git+file://localhost{source}", tmp_path)

@@ -21,4 +21,4 @@ jobs:
           cache: pip
           cache-dependency-path: requirements/*.txt
       - run: make demo
-      - run: make test CLUSTER=kind
+      - run: make test CLUSTER=kind SLOW=1

@@ -2,6 +2,8 @@
 
 import re
 
+import pytest
+
 from tests.cluster.harness.shell import ROOT, run
 
 
@@ -10,6 +12,7 @@ def commands_under(heading):
     return re.search(rf"## {heading}\n.*?```sh\n(.*?)```", page, re.DOTALL)[1]
 
 
+@pytest.mark.slow
 def test_getting_started_kills_and_resumes_the_example(ns):
     script = f'kubectl() {{ command kubectl --namespace {ns.name} "$@"; }}\n'
     script += "".join(map(commands_under, ["Give it a bucket", "Train, kill and resume"]))

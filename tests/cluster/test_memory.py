@@ -2,6 +2,8 @@
 
 import re
 
+import pytest
+
 from tests.cluster.trainers import release, toy
 
 
@@ -40,6 +42,7 @@ def test_four_gib_file_moves_both_ways_in_under_100_mib(ns, record_property):
     assert ns.wait_for_phase("job", "Succeeded")["restarts"] == 1
 
 
+@pytest.mark.slow
 def test_fifty_thousand_samples_fit_in_200_mib(ns, record_property):
     script = toy("""
         for number in range(50_000):
@@ -79,13 +82,15 @@ def test_sidecar_killed_in_an_upload_carries_on_beside_the_running_trainer(ns, l
         save(30)
     """)
     template = ns.template(script, shareProcessNamespace=True, securityContext={"runAsUser": 1000})
-    storage = ns.storage("job", endpoint=link.endpoint)
+    storage = ns.storage(ns.name, endpoint=link.endpoint)
     ns.apply(ns.job("job", storage=storage, template=template, maxRestarts=0))
-    ns.wait(lambda: ns.stored("job"))
+    ns.wait(lambda: ns.stored(ns.name))
     [pod] = ns.pods("job")
 
     def open_uploads():
-        return ns.cluster.s3._list_multipart_uploads(ns.bucket).uploads
+        # With no key, MinIO lists the uploads of every bucket.
+        uploads = ns.cluster.s3._list_multipart_uploads(ns.bucket).uploads
+        return [upload for upload in uploads if upload.object_name.startswith(f"{ns.name}/")]
 
     link.throttle(256 << 10)
     release(ns, pod, "large")
@@ -93,14 +98,15 @@ def test_sidecar_killed_in_an_upload_carries_on_beside_the_running_trainer(ns, l
     release(ns, pod, "kill")
     ns.wait(lambda: sidecar_restarts(ns, pod) == 1)
     link.restore()
-    ns.wait(lambda: "checkpoint-20" in ns.stored("job"))
+    ns.wait(lambda: "checkpoint-20" in ns.stored(ns.name))
     release(ns, pod, "end")
 
     assert ns.wait_for_phase("job", "Succeeded")["restarts"] == 0
-    assert ns.stored("job") == ["checkpoint-10", "checkpoint-20", "checkpoint-30"]
+    assert ns.stored(ns.name) == ["checkpoint-10", "checkpoint-20", "checkpoint-30"]
     assert open_uploads() == []
 
 
+@pytest.mark.slow
 def test_restore_into_memory_is_not_capped_by_the_default_limit(ns):
     """The kernel charges those pages to the sidecar, which writes them."""
     script = toy("""

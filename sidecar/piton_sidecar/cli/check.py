@@ -14,6 +14,7 @@ from piton.errors import ConfigError
 from piton_sidecar.cli import options
 from piton_sidecar.disk.tree import scan
 from piton_sidecar.layouts import Context, DiskEvidence, survey
+from piton_sidecar.logs import inert
 
 _MAX_RULES_BYTES = 1 << 20
 _SHOWN = 10
@@ -39,7 +40,7 @@ def command(
       piton check out --marker DONE
     """
     report = _report(directory, _layout(layout, marker, rules))
-    lines = [json.dumps(report, indent=2)] if as_json else map(_printable, _lines(report))
+    lines = [json.dumps(report, indent=2)] if as_json else map(inert, _lines(report))
     click.echo("\n".join(lines))
 
 
@@ -120,8 +121,3 @@ def _lines(report: dict[str, Any]) -> list[str]:
 def _some(names: list[str]) -> str:
     more = f" and {len(names) - _SHOWN} more" if len(names) > _SHOWN else ""
     return ", ".join(names[:_SHOWN]) + more
-
-
-def _printable(line: str) -> str:
-    """A file name may hold a terminal's control codes, or bytes that are no text."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in line)

@@ -181,7 +181,7 @@ def test_every_command_has_help_with_an_example():
     for name in cli.COMMANDS:
         assert (
             f"piton {name} "
-            in CliRunner().invoke(cli.piton, [name, "-h"]).output.partition("Example")[2]
+            in CliRunner().invoke(cli.piton, [name, "--help"]).output.partition("Example")[2]
         )
 
 

@@ -4,7 +4,7 @@ import json
 import logging
 import sys
 from datetime import UTC, datetime
-from typing import Literal
+from typing import Literal, TextIO
 
 _OURS = ("piton", "piton_sidecar")
 
@@ -36,9 +36,17 @@ class _Json(logging.Formatter):
         return json.dumps(fields)
 
 
+class _Stderr(logging.StreamHandler[TextIO]):
+    """Follows sys.stderr, which a progress bar replaces to keep lines above itself."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.stream = sys.stderr
+        super().emit(record)
+
+
 def configure(format: Literal["plain", "json"] = "plain") -> None:
     """Libraries are heard only on errors: their warnings repeat each retry, with its URL."""
-    handler = logging.StreamHandler(sys.stderr)
+    handler = _Stderr()
     handler.setFormatter(_Json() if format == "json" else _Plain())
     logging.basicConfig(handlers=[handler], level=logging.ERROR, force=True)
     for name in _OURS:

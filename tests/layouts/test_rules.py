@@ -108,5 +108,5 @@ def test_check_tries_out_rules(scene, tmp_path):
     assert "There is no complete checkpoint" in check(scene, "--rules", str(rules))
     assert "the marker DONE is missing" in check(scene, "--marker", "DONE")
     rules.write_text("marker: [")
-    with pytest.raises(ConfigError, match="as YAML"):
+    with pytest.raises(ConfigError, match="line 1 is not valid YAML"):
         check(scene, "--rules", str(rules))

@@ -129,7 +129,7 @@ def test_ctrl_c_leaves_nothing_half_done(pushed, s3_url, proxy, out, command):
         ("--store s3://B/x --checkpoints out", "bucket's name"),
         ("--store out/st --checkpoints out", "nested"),
         ("--store st --checkpoints out --samples ./out/s", "checkpoints.path and samples.path"),
-        ("--store st --checkpoints out --layout hf", "'huggingface'"),
+        ("--store st --checkpoints out --layout orbax --marker DONE", "exclude each other"),
         ("--store st --checkpoints out --keep-best 1", "--metric"),
         ("--store st --checkpoints out --nodes 2", "--node-rank and --attempt"),
         ("--store st --checkpoints out --nodes 2 --node-rank 2 --attempt a", "ranks start at 0"),

@@ -1,6 +1,7 @@
 """The `piton` command. Each subcommand is a module, loaded only when it is used."""
 
 import importlib
+import io
 import sys
 
 import click
@@ -60,6 +61,8 @@ def piton(log_format: str) -> None:
 
 
 def main(group: click.Group = piton, name: str = "piton") -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A locale may lack a name's or a plot's signs.
+        sys.stdout.reconfigure(errors="replace")
     try:
         sys.exit(group.main(prog_name=name, standalone_mode=False))
     except click.ClickException as error:

@@ -4,43 +4,34 @@ import os
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
 import click
 
 from piton.config.base import overlap
 from piton.config.storage import Storage
 from piton.errors import ConfigError
-from piton_sidecar.cli import options
-from piton_sidecar.cli.push import push
-from piton_sidecar.cli.session import Session
+from piton_sidecar.cli import options, push
 from piton_sidecar.disk.tree import scan
 from piton_sidecar.inputs import fetch_inputs
 
 
 @click.command()
-@click.argument("source")
-@click.argument("url")
-@options.layout
-@options.marker
-@options.unfenced
-@options.as_json
-def command(
-    source: str,
-    url: str,
-    layout: str | None,
-    marker: str | None,
-    allow_unfenced: bool | None,
-    as_json: bool,
-) -> None:
-    """Make a run of the complete checkpoints under a prefix that a sync loop filled.
+@click.argument("source", shell_complete=options.directories)
+@options.url
+@push.flags
+def command(source: str, url: str, **flags: Any) -> None:
+    """Make a run of a prefix that a sync loop filled.
 
-    SOURCE is not changed. Its files pass through TMPDIR, which needs room for them all.
+    Only complete checkpoints are committed. SOURCE is not changed. Its files pass through TMPDIR,
+    which needs room for them all.
 
     \b
     Example:
       piton adopt s3://old/gpt s3://training/gpt
     """
-    session = Session(url, allow_unfenced=allow_unfenced)
+    pushing = push.Push(url, **flags)
+    session = pushing.session
     source = options.validated(Storage, {"url": source}, "SOURCE").url
     if overlap(source, session.storage.url):
         raise ConfigError(f"{source} and {url} are nested; give the run a prefix of its own")
@@ -53,4 +44,4 @@ def command(
         now = time.time() - 1
         for path in scan(directory):
             os.utime(directory / path, (now, now))
-        push(session, str(directory), options.layout_settings(layout, marker), as_json=as_json)
+        pushing.run(directory, source)

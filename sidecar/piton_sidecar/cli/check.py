@@ -1,65 +1,55 @@
 """`piton check`: the verdicts on a directory, with no store and no trainer."""
 
-import json
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 import click
-import yaml
-from pydantic import ValidationError
 
-from piton.config import Layout, explain
-from piton.config.layout import Preset
+from piton.config import Layout
 from piton.errors import ConfigError
-from piton_sidecar.cli import options
+from piton_sidecar.cli import jobfile, options, report
 from piton_sidecar.disk.tree import scan
 from piton_sidecar.layouts import Context, DiskEvidence, survey
-from piton_sidecar.logs import inert
 
-_MAX_RULES_BYTES = 1 << 20
 _SHOWN = 10
 
 
-@click.command("check")
-@click.argument("directory", type=click.Path(exists=True, file_okay=False, path_type=Path))
-@click.option("--layout", type=click.Choice(get_args(Preset)), default="auto", help="A preset.")
+@click.command()
+@click.argument(
+    "directory", metavar="DIR", type=click.Path(exists=True, file_okay=False, path_type=Path)
+)
+@options.layout
 @options.marker
 @click.option(
     "--rules",
     type=click.Path(exists=True, dir_okay=False, path_type=Path),
     help="A YAML file with what you would put under layout.rules.",
 )
-@click.option("--json", "as_json", is_flag=True, help="Print the verdicts as JSON.")
+@options.as_json
 def command(
-    directory: Path, layout: str, marker: str | None, rules: Path | None, as_json: bool
+    directory: Path, layout: str | None, marker: str | None, rules: Path | None, as_json: bool
 ) -> None:
-    """Say which checkpoints in DIRECTORY are complete, and why the others are not.
+    """Say which checkpoints in DIR are complete, or why not.
+
+    It needs no store.
 
     \b
     Example:
       piton check out --marker DONE
     """
-    report = _report(directory, _layout(layout, marker, rules))
-    lines = [json.dumps(report, indent=2)] if as_json else map(inert, _lines(report))
-    click.echo("\n".join(lines))
+    settings = options.layout_settings(layout, marker) or {}
+    if rules:
+        if marker or layout not in (None, "auto"):
+            raise ConfigError("--layout, --marker and --rules exclude each other; give one")
+        settings = {"rules": jobfile.read_rules(rules)}
+    verdicts = _judge(directory, options.validated(Layout, settings, str(rules or "--marker")))
+    if as_json:
+        report.echo_json(verdicts)
+    else:
+        report.echo(*_lines(verdicts))
 
 
-def _layout(preset: str, marker: str | None, rules: Path | None) -> Layout:
-    if (preset != "auto") + bool(marker) + bool(rules) > 1:
-        raise ConfigError("--layout, --marker and --rules exclude each other; give one")
-    try:
-        if rules and rules.stat().st_size > _MAX_RULES_BYTES:
-            raise ConfigError(f"{rules} is larger than 1 MiB; is it the right file?")
-        written = (yaml.safe_load(rules.read_bytes()) or {}) if rules else None
-        written = {"marker": marker} if marker else written
-        return Layout.model_validate({"preset": preset, "rules": written})
-    except ValidationError as error:
-        raise ConfigError(f"{rules or '--marker'}: {explain(error)}") from error
-    except (yaml.YAMLError, RecursionError, OSError) as error:
-        raise ConfigError(f"cannot read {rules} as YAML: {error}") from error
-
-
-def _report(directory: Path, layout: Layout) -> dict[str, Any]:
+def _judge(directory: Path, layout: Layout) -> dict[str, Any]:
     evidence = DiskEvidence(directory)
     evidence.update(scan(directory), trainer_running=False)
     found, tree = survey(evidence, layout, Context("unwatched")), evidence.tree
@@ -91,10 +81,10 @@ def _report(directory: Path, layout: Layout) -> dict[str, Any]:
     }
 
 
-def _lines(report: dict[str, Any]) -> list[str]:
-    lines = [f"Layout: {report['layout']}"]
-    width = max((len(checkpoint["name"]) for checkpoint in report["checkpoints"]), default=0)
-    for checkpoint in report["checkpoints"]:
+def _lines(verdicts: dict[str, Any]) -> list[str]:
+    lines = [f"Layout: {verdicts['layout']}"]
+    width = max((len(checkpoint["name"]) for checkpoint in verdicts["checkpoints"]), default=0)
+    for checkpoint in verdicts["checkpoints"]:
         verdict = "complete" if checkpoint["complete"] else "incomplete"
         step = "" if checkpoint["step"] is None else f"step {checkpoint['step']}, "
         files = f"{checkpoint['files']} file{'s' * (checkpoint['files'] != 1)}"
@@ -103,18 +93,18 @@ def _lines(report: dict[str, Any]) -> list[str]:
         lines += [f"      {problem}" for problem in checkpoint["problems"][:_SHOWN]]
         if checkpoint["needs"]:
             lines.append(f"      needs {_some(checkpoint['needs'])}")
-    if whole := [file["path"] for file in report["files"] if not file["problem"]]:
+    if whole := [file["path"] for file in verdicts["files"] if not file["problem"]]:
         lines.append(f"Stored beside the checkpoints: {_some(whole)}")
-    flawed = [file for file in report["files"] if file["problem"]]
+    flawed = [file for file in verdicts["files"] if file["problem"]]
     lines += [f"Not stored: {file['path']}: {file['problem']}" for file in flawed[:_SHOWN]]
-    if report["logs"]:
-        lines.append(f"Logs, mirrored and not restored: {_some(report['logs'])}")
-    if report["resume"]:
-        lines.append(f"A run would resume from: {report['resume']}")
+    if verdicts["logs"]:
+        lines.append(f"Logs, mirrored and not restored: {_some(verdicts['logs'])}")
+    if verdicts["resume"]:
+        lines.append(f"A run would resume from: {verdicts['resume']}")
     else:
         lines.append("There is no complete checkpoint.")
-    if report["caveat"]:
-        lines.append(f"Note: {report['caveat']}.")
+    if verdicts["caveat"]:
+        lines.append(f"Note: {verdicts['caveat']}.")
     return lines
 
 

@@ -15,7 +15,6 @@ from piton.store import Body, S3Store, Store, check_put_if_absent, open_store
 from piton.store.s3.client import Request, http_time
 from piton.store.s3.replies import Refusal
 from piton_sidecar.cli import options, report
-from piton_sidecar.cli.options import storage_at
 from piton_sidecar.logs import inert
 
 _DATA = b"Written by `piton doctor`, and safe to delete.\n"
@@ -31,7 +30,7 @@ class Finding:
 
 
 @click.command()
-@click.argument("url")
+@options.url
 @options.as_json
 def command(url: str, as_json: bool) -> None:
     """Check that a run could be stored at URL, and say what to mend.
@@ -44,7 +43,7 @@ def command(url: str, as_json: bool) -> None:
       AWS_ENDPOINT_URL=http://localhost:9000 piton doctor s3://training/gpt
     """
     findings = []
-    for finding in _examine(open_store(storage_at(url))):
+    for finding in _examine(open_store(options.storage_at(url))):
         findings.append(finding)
         if not as_json:
             state = click.style(f"{finding.state:8}", fg=_COLOURS[finding.state])

@@ -11,11 +11,10 @@ from piton_sidecar.follow.role import LINGER_SECONDS, Follower
 
 
 @click.command()
-@click.argument("url")
-@click.argument("directory", metavar="DIR")
+@options.url
+@click.argument("directory", metavar="DIR", shell_complete=options.directories)
 @click.option("--include", multiple=True, metavar="GLOB", help="Receive only these. Repeatable.")
-@click.option("--samples", metavar="DIR", help="A directory of samples to mirror.")
-@click.option("--logs", metavar="DIR", help="A directory of logs to mirror.")
+@options.mirrored
 @click.option(
     "--node-rank",
     type=click.IntRange(min=0),
@@ -29,7 +28,7 @@ from piton_sidecar.follow.role import LINGER_SECONDS, Follower
     metavar="SECONDS",
     help=f"How long the command may go on after the run has finished. [{LINGER_SECONDS:g}]",
 )
-@click.argument("command", nargs=-1)
+@click.argument("command", metavar="[-- COMMAND...]", nargs=-1)
 def command(
     url: str,
     directory: str,
@@ -40,9 +39,10 @@ def command(
     linger: float | None,
     command: tuple[str, ...],
 ) -> int:
-    """Keep a run's newest checkpoint behind DIR/current, until the run has finished.
+    """Keep a run's newest checkpoint behind DIR/current.
 
-    It takes no lock. A command, given after --, starts when the first checkpoint has arrived.
+    It takes no lock, and ends when the run has finished. A command, given after --, starts when
+    the first checkpoint has arrived.
 
     \b
     Example:

@@ -1,4 +1,4 @@
-"""Reading a job's settings from YAML: a whole TrainingJob, or its spec alone."""
+"""Reading settings from YAML: a whole TrainingJob, its spec alone, or a layout's rules."""
 
 from pathlib import Path
 from typing import Any
@@ -21,18 +21,7 @@ _FOR_KUBERNETES = (
 
 
 def read_spec(path: Path) -> dict[str, Any]:
-    with path.open("rb") as file:
-        data = file.read(MAX_BYTES + 1)
-    if len(data) > MAX_BYTES:
-        raise ConfigError(f"{path} is over {MAX_BYTES:,} bytes; give the job's YAML file")
-    try:
-        documents = [each for each in yaml.safe_load_all(data) if isinstance(each, dict)]
-    except yaml.MarkedYAMLError as error:
-        # Without the excerpt: the file may hold a Secret too.
-        line = f" line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise ConfigError(f"{path}{line} is not valid YAML: {error.problem}") from None
-    except (yaml.YAMLError, RecursionError, ValueError):
-        raise ConfigError(f"{path} is not YAML in UTF-8, or is nested too deeply") from None
+    documents = [each for each in _documents(path) if isinstance(each, dict)]
     specs = [
         each.get("spec") if "kind" in each else each
         for each in documents
@@ -47,6 +36,13 @@ def read_spec(path: Path) -> dict[str, Any]:
     return spec
 
 
+def read_rules(path: Path) -> object:
+    documents = _documents(path)
+    if len(documents) > 1:
+        raise ConfigError(f"{path} must hold one set of rules, and has {len(documents)}")
+    return documents[0] if documents else {}
+
+
 def override(spec: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]:
     """A flag replaces one field of a section, such as all of `checkpoints.layout`."""
     merged = dict(spec)
@@ -54,3 +50,18 @@ def override(spec: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]:
         old = spec.get(key)
         merged[key] = old | value if isinstance(old, dict) and isinstance(value, dict) else value
     return merged
+
+
+def _documents(path: Path) -> list[Any]:
+    with path.open("rb") as file:
+        data = file.read(MAX_BYTES + 1)
+    if len(data) > MAX_BYTES:
+        raise ConfigError(f"{path} is over {MAX_BYTES:,} bytes; is it the right file?")
+    try:
+        return [each for each in yaml.safe_load_all(data) if each is not None]
+    except yaml.MarkedYAMLError as error:
+        # Without the excerpt: the file may hold a Secret too.
+        line = f" line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise ConfigError(f"{path}{line} is not valid YAML: {error.problem}") from None
+    except (yaml.YAMLError, RecursionError, ValueError):
+        raise ConfigError(f"{path} is not YAML in UTF-8, or is nested too deeply") from None

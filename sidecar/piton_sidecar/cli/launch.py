@@ -7,11 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from piton.config import Job
-from piton.config.base import overlap
 from piton.errors import ConfigError
 from piton.run.lock import DEFAULT_LEASE
 from piton_sidecar.cli.options import validated
-from piton_sidecar.cli.workspace import local_holder, occupy, work_dir_for
+from piton_sidecar.cli.workspace import local_holder, occupy, refuse_store_inside, work_dir_for
 from piton_sidecar.engine.child import Supervisor, environment
 from piton_sidecar.engine.control import Control
 from piton_sidecar.engine.site import Role, Site
@@ -56,11 +55,6 @@ def absolute(job: Job) -> Job:
         if section:
             section["path"] = os.path.abspath(os.path.expanduser(section["path"]))
     return validated(Job, spec)
-
-
-def refuse_store_inside(url: str, directory: str) -> None:
-    if not url.startswith("s3://") and overlap(os.path.realpath(url), os.path.realpath(directory)):
-        raise ConfigError(f"the store {url} and {directory} are nested; keep them apart")
 
 
 def launch(

@@ -16,7 +16,7 @@ _PLOT_WIDTH = 60
 
 
 @click.command()
-@click.argument("url")
+@options.url
 @options.metric
 @options.mode
 @options.as_json
@@ -36,7 +36,7 @@ def command(
     if as_json:
         report.echo_json([report.describe(each, session.store.url) for each in checkpoints])
     elif checkpoints:
-        click.echo("\n".join(table(checkpoints, report.criterion(checkpoints, metric, mode))))
+        report.echo(*table(checkpoints, report.criterion(checkpoints, metric, mode)))
     else:
         click.echo(f"{session.store.url} has no checkpoint", err=True)
 

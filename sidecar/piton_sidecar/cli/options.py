@@ -1,21 +1,48 @@
 """Options that several commands share, and their way into the settings."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from functools import reduce
+from typing import TYPE_CHECKING, Any, TypeVar, get_args
 
 import click
 from pydantic import BaseModel, ValidationError
 
 from piton.config import Storage, explain
+from piton.config.layout import Preset
 from piton.errors import ConfigError
+
+if TYPE_CHECKING:
+    from click.shell_completion import CompletionItem
 
 F = TypeVar("F", bound=Callable[..., Any])
 M = TypeVar("M", bound=BaseModel)
 
 POSITIVE = click.IntRange(min=1)
 
+
+def directories(
+    context: click.Context, param: click.Parameter, start: str
+) -> "list[CompletionItem]":
+    """Shell completion for what may be a directory, and is checked with the other settings."""
+    return click.Path(file_okay=False).shell_complete(context, param, start)
+
+
+def directory(name: str, help: str) -> Callable[[F], F]:
+    return click.option(name, metavar="DIR", shell_complete=directories, help=help)
+
+
+def together(*options: Callable[[F], F]) -> Callable[[F], F]:
+    return lambda function: reduce(lambda inner, add: add(inner), reversed(options), function)
+
+
+url = click.argument("url", shell_complete=directories)
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-layout = click.option("--layout", metavar="NAME", help="A preset, such as huggingface. [auto]")
+layout = click.option(
+    "--layout",
+    type=click.Choice(get_args(Preset)),
+    metavar="NAME",
+    help=f"One of {', '.join(get_args(Preset))}. [auto]",
+)
 marker = click.option(
     "--marker", metavar="GLOB", help="The file that each save writes last, such as DONE."
 )
@@ -26,21 +53,19 @@ metric = click.option("--metric", help="The metric that decides which is best, s
 mode = click.option(
     "--mode", type=click.Choice(["min", "max"]), help="Whether lower or higher is better. [min]"
 )
-
-
-def keep(function: F) -> F:
-    """Adds the arguments of `keep_settings`."""
-    for option in (
-        mode,
-        metric,
-        click.option("--keep-best", type=POSITIVE, metavar="N", help="Keep the N best."),
-        click.option(
-            "--keep-every-steps", type=POSITIVE, metavar="N", help="Keep one for every N steps."
-        ),
-        click.option("--keep-last", type=POSITIVE, metavar="N", help="Keep the N newest."),
-    ):
-        function = option(function)
-    return function
+keep = together(  # The arguments of `keep_settings`.
+    click.option("--keep-last", type=POSITIVE, metavar="N", help="Keep the N newest."),
+    click.option(
+        "--keep-every-steps", type=POSITIVE, metavar="N", help="Keep one for every N steps."
+    ),
+    click.option("--keep-best", type=POSITIVE, metavar="N", help="Keep the N best."),
+    metric,
+    mode,
+)
+mirrored = together(
+    directory("--samples", "A directory of samples to mirror."),
+    directory("--logs", "A directory of logs to mirror."),
+)
 
 
 def keep_settings(
@@ -57,7 +82,7 @@ def keep_settings(
 
 
 def layout_settings(layout: str | None, marker: str | None) -> dict[str, Any] | None:
-    if layout and marker:
+    if marker and layout not in (None, "auto"):
         raise ConfigError("--layout and --marker exclude each other; a preset has its own marker")
     return given({"preset": layout, "rules": {"marker": marker}}) or None
 

@@ -13,7 +13,7 @@ from piton_sidecar.cli.session import Session
 
 
 @click.command()
-@click.argument("url")
+@options.url
 @options.keep
 @click.option("--dry-run", is_flag=True, help="Say what would be deleted.")
 @options.unfenced
@@ -21,9 +21,10 @@ from piton_sidecar.cli.session import Session
 def command(
     url: str, dry_run: bool, allow_unfenced: bool | None, as_json: bool, **flags: Any
 ) -> None:
-    """Delete what killed writers left behind, and checkpoints that no --keep flag keeps.
+    """Delete old checkpoints, and what killed writers left behind.
 
-    With no --keep flag, every checkpoint stays. The newest always does. It takes the lock.
+    A checkpoint stays if any --keep flag keeps it, or if none is given. The newest always stays.
+    It takes the lock.
 
     \b
     Example:
@@ -60,4 +61,4 @@ def _report(
     verb = "would delete" if dry_run else "deleted"
     lines = [f"{verb} {each.name} ({report.size(each.bytes)})" for each in dropped]
     lines += [f"{verb} the unfinished upload {each}" for each in orphans]
-    click.echo("\n".join(lines) or "nothing to delete")
+    report.echo(*lines or ["nothing to delete"])

@@ -11,20 +11,22 @@ from piton.errors import ConfigError, DamagedError
 from piton.run.names import stays_inside
 from piton.store import Store, open_store
 from piton.streams import Stream, list_streams, read_stream
-from piton_sidecar.cli.launch import refuse_store_inside
+from piton_sidecar.cli import options
 from piton_sidecar.cli.options import storage_at
+from piton_sidecar.cli.workspace import refuse_store_inside
 
 WORKERS = 16
 
 
 @click.command()
-@click.argument("url")
+@options.url
 @click.argument("directory", metavar="DIR", type=click.Path(file_okay=False, path_type=Path))
 @click.option("--only", type=click.Choice(["samples", "logs"]), help="Leave the other kind out.")
 def command(url: str, directory: Path, only: str | None) -> None:
-    """Download a run's samples and logs, with the pieces of each growing file joined.
+    """Download a run's samples and logs.
 
-    A file that is in DIR already, at its full size, is not fetched again.
+    The pieces of each growing file are joined. A file that is in DIR already, at its full size,
+    is not fetched again.
 
     \b
     Example:

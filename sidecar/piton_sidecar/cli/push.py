@@ -3,10 +3,11 @@
 import os
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import click
 
-from piton.config import Checkpoints
+from piton.config import Checkpoints, Layout
 from piton.errors import DiskError
 from piton.run import Checkpoint
 from piton_sidecar.checkpoints.committer import Committer
@@ -16,26 +17,18 @@ from piton_sidecar.checkpoints.observer import Observer
 from piton_sidecar.checkpoints.recognition import recognise
 from piton_sidecar.cli import options, report
 from piton_sidecar.cli.exits import NoCheckpointError
-from piton_sidecar.cli.launch import refuse_store_inside
 from piton_sidecar.cli.session import Session
+from piton_sidecar.cli.workspace import refuse_store_inside
+
+flags = options.together(options.layout, options.marker, options.unfenced, options.as_json)
 
 
 @click.command()
 @click.argument("directory", metavar="DIR", type=click.Path(exists=True, file_okay=False))
-@click.argument("url")
-@options.layout
-@options.marker
-@options.unfenced
-@options.as_json
-def command(
-    directory: str,
-    url: str,
-    layout: str | None,
-    marker: str | None,
-    allow_unfenced: bool | None,
-    as_json: bool,
-) -> None:
-    """Commit the complete checkpoints that are in a directory, once.
+@options.url
+@flags
+def command(directory: str, url: str, **flags: Any) -> None:
+    """Commit the complete checkpoints in a directory, once.
 
     Those that the run already has are not sent again.
 
@@ -44,27 +37,43 @@ def command(
       piton push out s3://training/gpt
     """
     refuse_store_inside(url, directory)
-    session = Session(url, allow_unfenced=allow_unfenced)
-    push(session, directory, options.layout_settings(layout, marker), as_json=as_json)
+    Push(url, **flags).run(Path(os.path.abspath(directory)), directory)
 
 
-def push(session: Session, directory: str, layout: object, *, as_json: bool) -> None:
-    root = Path(os.path.abspath(directory))
-    settings = options.validated(Checkpoints, options.given({"path": str(root), "layout": layout}))
-    with tempfile.TemporaryDirectory(prefix="piton-") as work:
-        observer = Observer(root, settings, Ledger(Path(work, "ledger.json"), session.store.url))
-        observer.trainer = lambda: "unwatched"
-        units = observer.look().survey.units
-        if all(unit.problems for unit in units):
-            why = f" ({units[-1].name}: {units[-1].problems[0]})" if units else ""
-            raise NoCheckpointError(
-                f"{directory} has no complete checkpoint{why}; see `piton check`"
-            )
-        added = _commit(session, observer, Path(work))
-    if as_json:
-        report.echo_json([report.describe(each, session.store.url) for each in added])
-    elif not added:
-        click.echo(f"{session.store.url} already has these checkpoints", err=True)
+class Push:
+    """Made from `flags`, so that a wrong one is refused before any work."""
+
+    def __init__(
+        self,
+        url: str,
+        *,
+        layout: str | None,
+        marker: str | None,
+        allow_unfenced: bool | None,
+        as_json: bool,
+    ) -> None:
+        self._layout = options.validated(Layout, options.layout_settings(layout, marker) or {})
+        self._as_json = as_json
+        self.session = Session(url, allow_unfenced=allow_unfenced)
+
+    def run(self, root: Path, source: str) -> None:
+        """`source` is what the user calls the files in `root`."""
+        url = self.session.store.url
+        settings = options.validated(Checkpoints, {"path": str(root), "layout": self._layout})
+        with tempfile.TemporaryDirectory(prefix="piton-") as work:
+            observer = Observer(root, settings, Ledger(Path(work, "ledger.json"), url))
+            observer.trainer = lambda: "unwatched"
+            units = observer.look().survey.units
+            if all(unit.problems for unit in units):
+                why = f" ({units[-1].name}: {units[-1].problems[0]})" if units else ""
+                raise NoCheckpointError(
+                    f"{source} has no complete checkpoint{why}; see `piton check`"
+                )
+            added = _commit(self.session, observer, Path(work))
+        if self._as_json:
+            report.echo_json([report.describe(each, url) for each in added])
+        elif not added:
+            click.echo(f"{url} already has these checkpoints", err=True)
 
 
 def _commit(session: Session, observer: Observer, work: Path) -> list[Checkpoint]:

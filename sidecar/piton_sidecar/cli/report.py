@@ -10,8 +10,14 @@ import click
 from piton.config import Best
 from piton.errors import ConfigError
 from piton.run import Checkpoint
+from piton_sidecar.logs import inert
 
 _LOWER_IS_BETTER = ("loss", "error", "perplexity", "ppl", "wer", "mse", "mae")
+
+
+def echo(*lines: str) -> None:
+    """Names come from a bucket or a disk, and must not drive the terminal."""
+    click.echo("\n".join(map(inert, lines)))
 
 
 def echo_json(value: object) -> None:
@@ -29,7 +35,10 @@ def size(count: int) -> str:
 
 
 def age(time: datetime) -> str:
-    seconds = max(0, int((datetime.now(UTC) - time).total_seconds()))
+    return duration(max(0, int((datetime.now(UTC) - time).total_seconds())))
+
+
+def duration(seconds: int) -> str:
     for unit, length in (("d", 86400), ("h", 3600), ("m", 60)):
         if seconds >= 2 * length:
             return f"{seconds // length}{unit}"

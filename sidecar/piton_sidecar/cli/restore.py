@@ -1,10 +1,7 @@
 """`piton restore`."""
 
 import os
-import shutil
-import tempfile
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
@@ -20,13 +17,12 @@ from piton_sidecar.checkpoints.observer import Observer
 from piton_sidecar.checkpoints.restorer import Restorer
 from piton_sidecar.cli import options, report
 from piton_sidecar.cli.exits import NoCheckpointError
-from piton_sidecar.cli.launch import refuse_store_inside
 from piton_sidecar.cli.session import Session
-from piton_sidecar.cli.workspace import work_dir_for
+from piton_sidecar.cli.workspace import refuse_store_inside, scratch_beside
 
 
 @click.command()
-@click.argument("url")
+@options.url
 @click.argument("directory", metavar="DIR", type=click.Path(file_okay=False))
 @click.option("--checkpoint", "wanted", metavar="NAME|ID|best", help="Another than the newest.")
 @options.metric
@@ -40,10 +36,10 @@ def command(
     mode: Literal["min", "max"] | None,
     as_json: bool,
 ) -> None:
-    """Download the newest whole checkpoint, and the files outside checkpoints.
+    """Download the newest whole checkpoint.
 
-    Every byte is verified. What DIR already has is not downloaded, and what is in the way is
-    moved aside, not deleted.
+    The files outside checkpoints come too. Every byte is verified. What DIR already has is not
+    downloaded, and what is in the way is moved aside, not deleted.
 
     \b
     Examples:
@@ -60,21 +56,13 @@ def command(
     elif wanted:
         select(entry, wanted, session.store.url)
     root = Path(os.path.abspath(directory))
-    parent = work_dir_for(root)
-    parent.mkdir(exist_ok=True)
-    work = Path(tempfile.mkdtemp(prefix="restore-", dir=parent))
-    try:
+    with scratch_beside(root) as work:
         chosen, damage = _restore(session, root, work, wanted)
-    finally:
-        shutil.rmtree(work / "staging", ignore_errors=True)
-        with suppress(OSError):  # They stay if something was moved aside.
-            work.rmdir()
-            parent.rmdir()
     if as_json:
         report.echo_json(chosen and report.describe(chosen, session.store.url))
     else:
         what = f"{chosen.name} ({report.size(chosen.bytes)})" if chosen else "the run's files"
-        click.echo(f"restored {what} to {directory}")
+        report.echo(f"restored {what} to {directory}")
     if damage:
         raise DamagedError(f"{len(damage)} of the files outside the checkpoint are damaged")
 

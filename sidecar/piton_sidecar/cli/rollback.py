@@ -8,7 +8,7 @@ from piton_sidecar.cli.session import Session
 
 
 @click.command()
-@click.argument("url")
+@options.url
 @click.argument("wanted", metavar="NAME|ID")
 @options.unfenced
 @options.as_json
@@ -29,4 +29,4 @@ def command(url: str, wanted: str, allow_unfenced: bool | None, as_json: bool) -
     if as_json:
         report.echo_json(report.describe(target, session.store.url))
     else:
-        click.echo(f"the run now resumes from {target.name} ({target.id})")
+        report.echo(f"the run now resumes from {target.name} ({target.id})")

@@ -15,13 +15,14 @@ from piton_sidecar.cli.launch import DEFAULT_PATIENCE, Launch, launch
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
-@click.option("--store", metavar="URL", help="Where the run is kept.")
-@click.option("--checkpoints", metavar="DIR", help="Where the command saves checkpoints.")
+@click.option(
+    "--store", metavar="URL", shell_complete=options.directories, help="Where the run is kept."
+)
+@options.directory("--checkpoints", "Where the command saves checkpoints.")
 @options.layout
 @options.marker
 @options.keep
-@click.option("--samples", metavar="DIR", help="A directory of samples to mirror.")
-@click.option("--logs", metavar="DIR", help="A directory of logs to mirror.")
+@options.mirrored
 @click.option("--init-from", metavar="URL", help="Start from that run while this one is empty.")
 @click.option(
     "--lease",
@@ -47,9 +48,9 @@ from piton_sidecar.cli.launch import DEFAULT_PATIENCE, Launch, launch
     type=click.Path(exists=True, dir_okay=False, path_type=Path),
     help="A TrainingJob, or its spec. Flags override it.",
 )
-@click.argument("command", nargs=-1, required=True)
+@click.argument("command", metavar="-- COMMAND...", nargs=-1, required=True)
 def command(command: tuple[str, ...], file: Path | None, **flags: Any) -> int:
-    """Restore, run a command, and store each checkpoint that it completes.
+    """Restore, run a command, and store each of its checkpoints.
 
     It exits with the command's status, unless the last files could not be stored or the lock was
     lost. Under Slurm, the nodes, the rank and the attempt come from its variables.

@@ -27,6 +27,8 @@ class Session:
         self.control = Control(patience=0)
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, self._stop)
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As it is under nohup.
+            signal.signal(signal.SIGHUP, self._stop)
 
     def newest(self) -> Entry:
         entry = self.control.persist("store", self.journal.newest)

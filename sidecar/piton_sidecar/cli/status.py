@@ -15,7 +15,7 @@ from piton_sidecar.cli.session import Session
 
 
 @click.command()
-@click.argument("url")
+@options.url
 @options.as_json
 def command(url: str, as_json: bool) -> None:
     """Say who holds a run's lock, and how old its last commit is.
@@ -50,8 +50,12 @@ def command(url: str, as_json: bool) -> None:
         silent = (datetime.now(UTC) - heard).total_seconds() > entry.holder.lease
         lock = f"held by {entry.holder.name}, last heard {ago}{'; it seems dead' * silent}"
     last = f"{newest.name}, {report.age(newest.time)} ago" if newest else "none"
-    click.echo(f"Run:          {store.url}\nLock:         {lock}\nLast commit:  {last}")
-    click.echo(f"Checkpoints:  {len(entry.checkpoints)}, {report.size(size)}")
+    report.echo(
+        f"Run:          {store.url}",
+        f"Lock:         {lock}",
+        f"Last commit:  {last}",
+        f"Checkpoints:  {len(entry.checkpoints)}, {report.size(size)}",
+    )
 
 
 def _last_heard(store: Store, entry: Entry) -> datetime:

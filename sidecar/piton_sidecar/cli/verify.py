@@ -10,11 +10,10 @@ from piton.run.restore import verify_files
 from piton.store import Transfer
 from piton_sidecar.cli import options, report
 from piton_sidecar.cli.session import Session
-from piton_sidecar.logs import inert
 
 
 @click.command()
-@click.argument("url")
+@options.url
 @options.as_json
 def command(url: str, as_json: bool) -> None:
     """Read every stored checkpoint and compare it with its digests.
@@ -42,7 +41,7 @@ def command(url: str, as_json: bool) -> None:
         report.echo_json(results)
     else:
         for each in results:
-            click.echo(inert(f"{each['state']:8} {each['name']}  {each['damage'] or ''}").rstrip())
+            report.echo(f"{each['state']:8} {each['name']}  {each['damage'] or ''}".rstrip())
     if damaged := sum(each["state"] == "damaged" for each in results):
         raise DamagedError(f"{damaged} of {len(results)} are damaged; a restore passes over them")
 

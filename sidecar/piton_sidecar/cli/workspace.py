@@ -3,17 +3,25 @@
 import fcntl
 import logging
 import os
+import shutil
 import socket
+import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from piton.config.base import overlap
 from piton.errors import ConfigError
 from piton.run import Holder
 from piton.run.lock import DEFAULT_LEASE, new_token
 from piton_sidecar.engine.site import read_json, write_json
 
 log = logging.getLogger("piton")
+
+
+def refuse_store_inside(url: str, directory: str) -> None:
+    if not url.startswith("s3://") and overlap(os.path.realpath(url), os.path.realpath(directory)):
+        raise ConfigError(f"the store {url} and {directory} are nested; keep them apart")
 
 
 def work_dir_for(directory: Path) -> Path:
@@ -27,6 +35,21 @@ def work_dir_for(directory: Path) -> Path:
     if inside.exists() or _is_mount(real) or not os.access(real.parent, os.W_OK):
         return inside
     return beside
+
+
+@contextmanager
+def scratch_beside(directory: Path) -> Iterator[Path]:
+    """For one restore. Afterwards nothing of it is left, except what was moved aside."""
+    existed, parent = directory.exists(), work_dir_for(directory)
+    parent.mkdir(exist_ok=True)
+    work = Path(tempfile.mkdtemp(prefix="restore-", dir=parent))
+    try:
+        yield work
+    finally:
+        shutil.rmtree(work / "staging", ignore_errors=True)
+        for empty in (work, parent) if existed else (work, parent, directory):
+            with suppress(OSError):
+                empty.rmdir()
 
 
 def _is_mount(path: Path) -> bool:

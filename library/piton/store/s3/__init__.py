@@ -1,1 +1,1 @@
-"""The S3 back end. minio signs; the requests are our own, so that they stream."""
+"""The S3 back end. The requests are our own, so that they stream."""

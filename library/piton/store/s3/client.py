@@ -1,28 +1,25 @@
 """One S3 request: signed, sent, and retried for a bounded time."""
 
 import base64
-import hashlib
 import random
 import ssl
 import time
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
-from datetime import UTC, datetime
-from email.utils import parsedate_to_datetime
-from typing import Any, Literal
+from typing import Literal
 from urllib.parse import quote
 from xml.etree.ElementTree import Element
 
 from piton.errors import StoreError, UnavailableError
 from piton.store.body import Body
 from piton.store.cancel import current_scope
+from piton.store.s3 import signing
 from piton.store.s3.address import REGION, Address
 from piton.store.s3.connections import NETWORK_ERRORS, Connection, Pool
 from piton.store.s3.credentials import CredentialChain, Credentials
 from piton.store.s3.replies import CHECKSUM_MISMATCH, Refusal, parse_xml, printable
 
 _CHECKSUM = "x-amz-checksum-crc32c"
-_EMPTY_SHA256 = hashlib.sha256().hexdigest()
 _MAX_REPLY_BYTES = 32 * 2**20
 _FIRST_PAUSE_SECONDS = 0.1
 _PATIENCE_SECONDS = 60.0
@@ -37,6 +34,7 @@ class Request:
     key: str = ""
     query: Mapping[str, str] = field(default_factory=dict)
     headers: Mapping[str, str] = field(default_factory=dict)
+    """Names are in lower case."""
     body: Body | None = None
     expect: str = "nothing"
     """What a good reply has: "nothing", an "etag", a "stream", or an XML root of this name."""
@@ -105,9 +103,10 @@ class Client:
         while True:
             current_scope().check()
             address, credentials = self.address, self.credentials()
-            headers = self._headers(request, address, credentials)
+            target = address.path(request.key) + _query(request)
+            headers = self._headers(request, address, target, credentials)
             try:
-                return self._attempt(request, address, headers)
+                return self._attempt(request, address, target, headers)
             except Refusal as refusal:
                 if corrections < 4 and self._correct(refusal, address, credentials, headers):
                     corrections += 1
@@ -143,7 +142,7 @@ class Client:
         return f"s3://{self.address.bucket}/{request.subject or request.key}"
 
     def _headers(
-        self, request: Request, address: Address, credentials: Credentials | None
+        self, request: Request, address: Address, target: str, credentials: Credentials | None
     ) -> dict[str, str]:
         headers = {"host": address.origin.netloc, **request.headers}
         body = request.body
@@ -151,35 +150,23 @@ class Client:
             # A plain header: many stores reject the trailers of aws-chunked.
             headers[_CHECKSUM] = base64.b64encode(body.crc32c.to_bytes(4)).decode()
         if credentials:
-            self._sign(request, address, credentials, headers)
+            headers = signing.signed(
+                request.method,
+                target,
+                headers,
+                payload=signing.UNSIGNED if body else signing.EMPTY,
+                credentials=credentials,
+                region=address.region,
+                now=time.time() + self.clock_offset,
+            )
         if body or request.method in ("PUT", "POST"):
             headers["content-length"] = str(body.size if body else 0)
-        headers["user-agent"] = "piton"
+        headers.setdefault("user-agent", "piton")
         return headers
 
-    def _sign(
-        self, request: Request, address: Address, credentials: Any, headers: dict[str, Any]
-    ) -> None:
-        from minio.signer import sign_v4_s3  # Slow to import, and a directory never needs it.
-
-        now = datetime.fromtimestamp(time.time() + self.clock_offset, UTC)
-        payload = "UNSIGNED-PAYLOAD" if request.body else _EMPTY_SHA256
-        headers["x-amz-content-sha256"] = payload
-        headers["x-amz-date"] = now.strftime("%Y%m%dT%H%M%SZ")
-        if credentials.session_token:
-            headers["x-amz-security-token"] = credentials.session_token
-        sign_v4_s3(
-            method=request.method,
-            url=address.origin._replace(path=address.path(request.key), query=_query(request)),
-            region=address.region,
-            headers=headers,
-            credentials=credentials,
-            content_sha256=payload,
-            date=now,
-        )
-
-    def _attempt(self, request: Request, address: Address, headers: Mapping[str, str]) -> Reply:
-        target = address.path(request.key) + ("?" + _query(request) if request.query else "")
+    def _attempt(
+        self, request: Request, address: Address, target: str, headers: Mapping[str, str]
+    ) -> Reply:
         connection = self.pool.take(address.origin)
         try:
             return self._exchange(connection, request, target, headers)
@@ -264,6 +251,8 @@ def _judge(request: Request, reply: Reply, data: bytes) -> None:
 
 
 def http_time(text: str) -> float:
+    from email.utils import parsedate_to_datetime  # Slow to import.
+
     try:
         return parsedate_to_datetime(text).timestamp()
     except ValueError:
@@ -275,7 +264,8 @@ def _number(text: str) -> int:
 
 
 def _query(request: Request) -> str:
-    return "&".join(f"{name}={quote(value, safe='')}" for name, value in request.query.items())
+    pairs = [f"{name}={quote(value, safe='')}" for name, value in request.query.items()]
+    return "?" + "&".join(pairs) if pairs else ""
 
 
 def _read_all(connection: Connection) -> bytes:

@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import yaml
 from click.testing import CliRunner
 
 import piton as library
@@ -153,6 +154,8 @@ def test_a_wrong_flag_is_named_before_anything_is_made(tmp_path, monkeypatch, fl
         JOB.encode("utf-16"),
         f"\n# A job\n---\n{JOB}\n---\n\n".encode(),
         JOB.rstrip().encode(),
+        JOB[JOB.index("spec:") :].encode(),
+        json.dumps({"kind": "List", "items": list(yaml.safe_load_all(JOB))}).encode(),
     ],
 )
 def test_a_job_file_reads_the_same_however_it_was_saved(tmp_path, saved):
@@ -168,13 +171,19 @@ def test_a_job_file_reads_the_same_however_it_was_saved(tmp_path, saved):
         (JOB.replace("    path", "\tpath"), "line 9"),
         (JOB.replace("checkpoints:", "checkpionts:"), "checkpionts: unknown field"),
         (JOB + JOB.partition("Secret\n")[2], "has 2"),
-        ("", "has 0"),
+        ("", "has no settings"),
+        (JOB.replace("TrainingJob", "trainingjob"), "the kinds 'Secret', 'trainingjob'"),
+        (JOB.replace("\n  ", "\n"), "has no spec"),
+        (f"```yaml\n{JOB}```", "line 1 is not valid YAML: found character '`'"),
+        (JOB.replace("path: ", "path:\xa0"), "line 9 has a no-break space"),
         ("a: " + "[" * 2000, "nested too deeply"),
     ],
 )
 def test_a_wrong_job_file_names_the_cause(tmp_path, saved, complaint):
     path = write(tmp_path, {"job.yaml": saved.encode()}) / "job.yaml"
-    assert complaint in str(CliRunner().invoke(cli.piton, ["run", "-f", path, "true"]).exception)
+    result = CliRunner().invoke(cli.piton, ["run", "-f", path, "true"])
+    assert isinstance(result.exception, ConfigError)
+    assert complaint in f"{result.stderr}{result.exception}"
 
 
 def test_every_command_has_help_with_an_example():

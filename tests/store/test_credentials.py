@@ -10,7 +10,7 @@ import pytest
 from minio.credentials import AssumeRoleProvider
 
 from piton.errors import ConfigError, ForbiddenError, UnavailableError
-from piton.store import S3Store, open_store
+from piton.store import Credentials, S3Store, open_store
 from piton.store.s3 import credentials
 from piton.store.s3.credentials import CredentialChain
 from tests.store.files import PART, is_part, upload, write
@@ -109,6 +109,10 @@ def works(url):
     return store.get("k") == b"x"
 
 
+def found():
+    return CredentialChain(region="us-east-1", instance_metadata=False).get()
+
+
 def whole_story(caught):
     return "".join(traceback.format_exception(caught.value))
 
@@ -125,6 +129,30 @@ def test_a_session_token_from_the_environment_is_sent(s3_url, session, monkeypat
 def test_files_work_as_windows_saves_them(s3_url, save, root):
     save(root, encoding="utf-8-sig", newline="\r\n")
     assert works(s3_url)
+
+
+@pytest.mark.parametrize("quote", "\"'")
+def test_quotes_around_the_values_are_dropped(s3_url, save, root, quote):
+    save({name: f"{quote}{value}{quote}" for name, value in root.items()})
+    assert works(s3_url)
+
+
+@pytest.mark.parametrize(("key", "secret"), [("key", '"hush"'), ('"key"', "hush")])
+def test_a_password_keeps_its_quotes_unless_the_key_has_them_too(monkeypatch, key, secret):
+    monkeypatch.setenv(KEY, key)
+    monkeypatch.setenv(SECRET, '"hush"')
+    assert found() == Credentials("key", secret)
+
+
+@pytest.mark.parametrize("heading", ["[ work ]", "[profile work]", '[profile  "work"] # mine'])
+def test_a_profile_is_found_however_its_heading_is_typed(tmp_path, monkeypatch, heading):
+    (tmp_path / "keys").write_text(f"{heading}\n\t{KEY}: key ; old\n\t{SECRET}=a/b+c=")
+    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "keys"))
+    monkeypatch.setenv("AWS_PROFILE", "work")
+    assert found() == Credentials("key", "a/b+c=")
+    monkeypatch.setenv("AWS_PROFILE", "wrok")
+    with pytest.raises(ForbiddenError, match="'wrok' is absent"):
+        found()
 
 
 def test_a_file_in_another_encoding_is_named(s3_url, save, root):

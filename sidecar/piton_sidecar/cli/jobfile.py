@@ -1,5 +1,7 @@
 """Reading settings from YAML: a whole TrainingJob, its spec alone, or a layout's rules."""
 
+import logging
+import re
 from pathlib import Path
 from typing import Any
 
@@ -7,8 +9,12 @@ import yaml
 
 from piton.errors import ConfigError
 
+log = logging.getLogger("piton")
+
 MAX_BYTES = 1 << 20
 
+_ODD_SPACE = re.compile(rb"^[ -]*(\w+:)?\xc2\xa0", re.MULTILINE)
+"""As an indent or after a key, where text that is copied from a web page has them."""
 _FOR_KUBERNETES = (
     "attach",
     "container",
@@ -22,13 +28,22 @@ _FOR_KUBERNETES = (
 
 def read_spec(path: Path) -> dict[str, Any]:
     documents = [each for each in _documents(path) if isinstance(each, dict)]
+    if len(documents) == 1 and isinstance(items := documents[0].get("items"), list):
+        documents = [each for each in items if isinstance(each, dict)]  # From `kubectl get`.
+    kinds = [each.get("kind", "TrainingJob") for each in documents]
     specs = [
-        each.get("spec") if "kind" in each else each
-        for each in documents
-        if each.get("kind", "TrainingJob") == "TrainingJob"
+        each.get("spec", None if "kind" in each else each)
+        for each, kind in zip(documents, kinds, strict=True)
+        if kind == "TrainingJob"
     ]
-    if len(specs) != 1 or not isinstance(specs[0], dict):
-        raise ConfigError(f"{path} must hold one TrainingJob or one spec, and has {len(specs)}")
+    if len(specs) != 1:
+        others = ", ".join(repr(kind) for kind in kinds if isinstance(kind, str))
+        found = f"the kinds {others}" if others else "no settings"
+        raise ConfigError(
+            f"{path} must hold one TrainingJob or one spec, and has {len(specs) or found}"
+        )
+    if not isinstance(specs[0], dict):
+        raise ConfigError(f"the TrainingJob in {path} has no spec; check its indentation")
     spec = {key: value for key, value in specs[0].items() if key not in _FOR_KUBERNETES}
     if isinstance(storage := spec.get("storage"), dict):
         secrets = ("credentialsSecretRef", "caSecretRef")
@@ -57,6 +72,13 @@ def _documents(path: Path) -> list[Any]:
         data = file.read(MAX_BYTES + 1)
     if len(data) > MAX_BYTES:
         raise ConfigError(f"{path} is over {MAX_BYTES:,} bytes; is it the right file?")
+    if odd := _ODD_SPACE.search(data):
+        line_number = data.count(b"\n", 0, odd.start()) + 1
+        log.warning(
+            "%s line %d has a no-break space, which YAML takes for a letter; retype it",
+            path,
+            line_number,
+        )
     try:
         return [each for each in yaml.safe_load_all(data) if each is not None]
     except yaml.MarkedYAMLError as error:

@@ -8,7 +8,7 @@ from datetime import UTC
 from pathlib import Path
 
 from piton.errors import ConfigError, ForbiddenError, PitonError, UnavailableError
-from piton.store.s3.profile import profile_name, read_profile, read_text, variable
+from piton.store.s3.profile import profile_name, read_profile, read_text, unquoted, variable
 
 _NAMES = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
 _UNSUPPORTED = ("role_arn", "sso_session", "sso_start_url", "credential_process")
@@ -16,7 +16,7 @@ _REREAD_SECONDS = 10.0
 _RENEW_BEFORE_SECONDS = 300.0
 _NONE_FOUND = (
     "no credentials were found; set credentialsSecretRef, or AWS_ACCESS_KEY_ID and "
-    "AWS_SECRET_ACCESS_KEY, or give the pod a workload identity"
+    "AWS_SECRET_ACCESS_KEY, or AWS_PROFILE, or give the pod a workload identity"
 )
 
 
@@ -67,10 +67,10 @@ class CredentialChain:
     def _find(self) -> Credentials:
         if directory := variable("PITON_CREDENTIALS_DIR"):
             key, secret, token = (read_text(Path(directory, name)).strip() for name in _NAMES)
-            return Credentials(key, secret, token or None, f"the Secret or directory {directory}")
+            return _from_values(key, secret, token, f"the Secret or directory {directory}")
         key, secret, token = (variable(name) or "" for name in _NAMES)
         if key or secret:
-            return Credentials(key, secret, token or None, "the environment")
+            return _from_values(key, secret, token, "the environment")
         if variable("AWS_WEB_IDENTITY_TOKEN_FILE"):
             sts = variable("AWS_ENDPOINT_URL_STS", "AWS_ENDPOINT_URL")
             return self._ask("the web identity token service", sts, timeout=10)
@@ -121,9 +121,18 @@ class CredentialChain:
         return Credentials(found.access_key, found.secret_key, found.session_token, source, expires)
 
 
+def _from_values(key: str, secret: str, token: str, source: str) -> Credentials:
+    """kubectl and Docker keep an env file's quotes. A password may have its own; a key has none."""
+    if unquoted(key) != key:
+        key, secret, token = map(unquoted, (key, secret, token))
+    return Credentials(key, secret, token or None, source)
+
+
 def _from_profile() -> Credentials | None:
     """A profile that we cannot use is an error, since going on would pick another identity."""
     profile, source = read_profile(), f"the AWS profile {profile_name()!r}"
+    if variable("AWS_PROFILE") and not profile:
+        raise ForbiddenError(f"{source} is absent or empty in AWS's files; check AWS_PROFILE")
     for setting in _UNSUPPORTED:
         if setting in profile:
             raise ConfigError(
@@ -131,6 +140,4 @@ def _from_profile() -> Credentials | None:
                 "use the output of `aws configure export-credentials --format env`"
             )
     key, secret, token = (profile.get(name.lower(), "") for name in _NAMES)
-    if key or secret or (variable("AWS_PROFILE") and not profile):
-        return Credentials(key, secret, token or None, source)
-    return None
+    return Credentials(key, secret, token or None, source) if key or secret else None

@@ -12,6 +12,11 @@ def variable(*names: str) -> str | None:
     return next(filter(None, (os.environ.get(name, "").strip() for name in names)), None)
 
 
+def unquoted(value: str) -> str:
+    quoted = len(value) > 1 and value[0] == value[-1] and value[0] in "\"'"
+    return value[1:-1] if quoted else value
+
+
 def read_text(path: Path) -> str:
     """Empty if the file is absent."""
     try:
@@ -33,8 +38,9 @@ def read_profile() -> dict[str, str]:
     name = profile_name()
     config = _sections("AWS_CONFIG_FILE", "~/.aws/config")
     keys = _sections("AWS_SHARED_CREDENTIALS_FILE", "~/.aws/credentials")
-    sections = [config.get(name), config.get(f"profile {name}"), keys.get(name)]
-    return {key: value for section in sections for key, value in (section or {}).items()}
+    sections = [config.get(name), config.get(f"profile {name}")]
+    sections.append(keys.get(name) or keys.get(f"profile {name}"))
+    return {key: unquoted(value) for each in sections for key, value in (each or {}).items()}
 
 
 def _sections(name: str, default: str) -> dict[str, dict[str, str]]:
@@ -47,4 +53,4 @@ def _sections(name: str, default: str) -> dict[str, dict[str, str]]:
     except configparser.Error:
         # The parser's own message quotes the line, which may hold a secret.
         raise ConfigError(f"{path} must hold '[profile]' lines and 'name = value' lines") from None
-    return {section: dict(parser[section]) for section in parser.sections()}
+    return {" ".join(map(unquoted, each.split())): dict(parser[each]) for each in parser.sections()}

@@ -15,6 +15,7 @@ from piton.errors import (
     NotFoundError,
 )
 from piton.store import Body, Download, Stored, Upload, check_put_if_absent
+from piton.store.meter import meter
 from tests.store.files import PART, transfer, upload, write
 
 ODD_KEYS = [
@@ -149,8 +150,7 @@ def test_unfinished_uploads_are_invisible_and_can_be_aborted(any_store):
 def test_files_of_every_size_make_the_round_trip(any_store, tmp_path):
     sizes = [0, 1, 300_000, PART, PART + 1]
     uploads = [Upload(f"f/{size} +%", write(tmp_path / str(size), size)) for size in sizes]
-    moved = []
-    mover = transfer(any_store, progress=moved.append)
+    mover, before = transfer(any_store), meter.moved
     contents = mover.upload(uploads)
     assert [len(content.parts) for content in contents] == [0, 1, 1, 1, 2]
     stored = [Stored(each.key, content) for each, content in zip(uploads, contents, strict=True)]
@@ -158,7 +158,7 @@ def test_files_of_every_size_make_the_round_trip(any_store, tmp_path):
     out = tmp_path / "out"
     mover.download([Download(f"copy/{s.key}", out / "copy" / s.key, s.content) for s in stored])
     mover.download([Download(each.key, out / each.key) for each in stored])
-    assert sum(moved) == 4 * sum(sizes)
+    assert meter.moved - before == 4 * sum(sizes)
     for each in uploads:
         data = each.path.read_bytes()
         assert (out / each.key).read_bytes() == (out / "copy" / each.key).read_bytes() == data

@@ -168,19 +168,18 @@ def test_a_silent_store_does_not_hold_up_the_clean_up(proxy, s3_url, tmp_path, m
 
 def test_an_error_in_a_worker_reaches_the_caller(tmp_path):
     uploads = [Upload(name, write(tmp_path / name, 1)) for name in "abc"]
+    store = DirectoryStore(tmp_path / "store")
+    store.put_body = lambda *_: 1 / 0
     with pytest.raises(ZeroDivisionError):
-        transfer(DirectoryStore(tmp_path / "store"), progress=lambda _: 1 / 0).upload(uploads)
+        transfer(store).upload(uploads)
 
 
 def test_no_workers_means_no_threads_and_a_fixed_order(tmp_path):
     calls = []
     uploads = [Upload(str(size), write(tmp_path / str(size), size)) for size in (3, 2**20, 2)]
-    mover = transfer(
-        DirectoryStore(tmp_path / "store"),
-        workers=0,
-        progress=lambda size: calls.append((size, threading.current_thread())),
-    )
-    mover.upload(uploads)
+    store = DirectoryStore(tmp_path / "store")
+    store.put_body = lambda _, body: calls.append((body.size, threading.current_thread()))
+    transfer(store, workers=0).upload(uploads)
     assert calls == [(size, threading.current_thread()) for size in (3, 2**20, 2)]
 
 

@@ -3,7 +3,7 @@
 import os
 import secrets
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -25,7 +25,7 @@ class Transfer:
     """Parallel across files and their parts. Several threads may call it at once.
 
     `workers` bounds the threads of each call; 0 works inline and in order, and the default follows
-    the container's limits. `progress` gets the size of each part that was stored or received.
+    the container's limits. Each part that was stored or received is counted in `meter`.
     """
 
     def __init__(
@@ -33,13 +33,12 @@ class Transfer:
         store: Store,
         *,
         workers: int | None = None,
-        progress: Callable[[int], None] | None = None,
         part_size: int = PART_SIZE,
     ) -> None:
         self.store = store
         self._part_size = part_size
         concurrency = default_concurrency() if workers is None else Concurrency(workers, workers)
-        self._workers = Workers(concurrency, progress)
+        self._workers = Workers(concurrency)
 
     def upload(self, uploads: Iterable[Upload]) -> list[Content]:
         """Raise ChangedError if a file changes or vanishes, and DiskError if it is unreadable."""

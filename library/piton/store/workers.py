@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from piton.store.cancel import Scope, current_scope
 from piton.store.limits import Concurrency
+from piton.store.meter import meter
 
 _LARGE = 2**20
 
@@ -19,16 +20,19 @@ class Task(NamedTuple):
 class Workers:
     """Threads live for one call only, so an idle process has none and a fork inherits none."""
 
-    def __init__(self, concurrency: Concurrency, progress: Callable[[int], None] | None) -> None:
+    def __init__(self, concurrency: Concurrency) -> None:
         self.scope = Scope()
         self._concurrency = concurrency
-        self._progress = progress
 
     def run(self, tasks: Iterable[Task], *, report: bool = True) -> None:
         """Return when all are done. The first failure cancels the rest, and is raised."""
-        batch = _Batch(Scope(self.scope, current_scope()), self._progress if report else None)
-        batch.scope.check()
+        scope = Scope(self.scope, current_scope())
+        scope.check()
         queue = deque(tasks)
+        with meter.expecting(sum(task.size for task in queue) if report else 0) as advance:
+            self._run(_Batch(scope, advance if report else None), queue)
+
+    def _run(self, batch: "_Batch", queue: deque[Task]) -> None:
         if not self._concurrency.requests or len(queue) <= 1:
             batch.work(queue)
         else:
@@ -46,7 +50,6 @@ class _Batch:
         self.scope = scope
         self.errors: list[BaseException] = []
         self._progress = progress
-        self._progress_lock = threading.Lock()
 
     def work_in_threads(self, assignments: Iterable[tuple[deque[Task], ...]]) -> None:
         threads = []
@@ -81,5 +84,4 @@ class _Batch:
             self.scope.check()
             task.run()
             if self._progress:
-                with self._progress_lock:
-                    self._progress(task.size)
+                self._progress(task.size)

@@ -11,7 +11,8 @@ import click
 from piton.config.base import overlap
 from piton.config.storage import Storage
 from piton.errors import ConfigError
-from piton_sidecar.cli import options, push
+from piton.store import open_store
+from piton_sidecar.cli import options, progress, push
 from piton_sidecar.disk.tree import scan
 from piton_sidecar.inputs import fetch_inputs
 
@@ -35,11 +36,13 @@ def command(source: str, url: str, **flags: Any) -> None:
     source = options.validated(Storage, {"url": source}, "SOURCE").url
     if overlap(source, session.storage.url):
         raise ConfigError(f"{source} and {url} are nested; give the run a prefix of its own")
+    persist = session.control.persist
+    old = open_store(session.storage.model_copy(update={"url": source}))
+    total = persist("source", lambda: sum(info.size for info in old.list()))
     with tempfile.TemporaryDirectory(prefix="piton-") as temporary:
         directory = Path(temporary, "adopted")
-        session.control.persist(
-            "source", lambda: fetch_inputs(session.storage, [(source, directory)])
-        )
+        with progress.shown("fetching", total=lambda: total):
+            persist("source", lambda: fetch_inputs(session.storage, [(source, directory)]))
         # The objects' times tell the order of the uploads, not of the trainer's writes.
         now = time.time() - 1
         for path in scan(directory):

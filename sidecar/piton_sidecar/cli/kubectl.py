@@ -24,6 +24,13 @@ from piton_sidecar.cli.options import validated
 from piton_sidecar.contract import CREDENTIALS_VARIABLE
 
 COMMANDS = ("ls", "status", "restore", "pull", "verify", "prune", "rollback", "doctor")
+OPTIONS = (
+    click.Option(["-n", "--namespace"], help="The job's namespace."),
+    click.Option(["--context"], help="The kubeconfig context."),
+    click.Option(["--kubeconfig"], help="The kubeconfig file."),
+    click.Option(["--endpoint"], metavar="URL", help="The store's address from here."),
+    click.Option(["--own-credentials"], is_flag=True, help="Read no Secret."),
+)
 _CREDENTIALS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
 _SERVICE = re.compile(r"(?!localhost$)([a-z][a-z0-9-]*)(?:\.([a-z0-9-]+)\.svc(?:\..+)?)?")
 
@@ -118,13 +125,7 @@ class _Commands(click.Group):
 
         params = [copy.copy(param) for param in plain.params]
         next(param for param in params if param.name == "url").metavar = "JOB"
-        params += [
-            click.Option(["-n", "--namespace"], help="The job's namespace."),
-            click.Option(["--context"], help="The kubeconfig context."),
-            click.Option(["--kubeconfig"], help="The kubeconfig file."),
-            click.Option(["--endpoint"], metavar="URL", help="The store's address from here."),
-            click.Option(["--own-credentials"], is_flag=True, help="Read no Secret."),
-        ]
+        params += OPTIONS
         help_text = re.sub(r"piton (\w+) s3://\S+", r"kubectl piton \1 gpt", plain.help or "")
         return click.Command(cmd_name, callback=callback, params=params, help=help_text)
 

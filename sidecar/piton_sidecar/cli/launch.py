@@ -9,6 +9,7 @@ from pathlib import Path
 from piton.config import Job
 from piton.errors import ConfigError
 from piton.run.lock import DEFAULT_LEASE
+from piton_sidecar.cli import progress
 from piton_sidecar.cli.options import validated
 from piton_sidecar.cli.workspace import local_holder, occupy, refuse_store_inside, work_dir_for
 from piton_sidecar.engine.child import Supervisor, environment
@@ -85,4 +86,26 @@ def launch(
         if job.nodes > 1 and not following:
             variables |= {"PET_NNODES": str(job.nodes), "PET_NODE_RANK": str(rank)}
         control = Control(patience=patience)
-        return Supervisor(role(site, control), control).run(command, variables)
+        shown = _Shown(role(site, control), control, has_command=bool(command))
+        return Supervisor(shown, control).run(command, variables)
+
+
+class _Shown:
+    """A role with its progress on show, except while the command has the terminal."""
+
+    def __init__(self, role: Role, control: Control, *, has_command: bool) -> None:
+        self.store = role.store
+        self._role = role
+        self._verb = "storing" if has_command else "receiving"
+        self._terminal_is_free = lambda: not (has_command and control.trainer_running)
+
+    def start(self) -> None:
+        with progress.shown("preparing"):
+            self._role.start()
+
+    def run(self) -> None:
+        with progress.shown(self._verb, when=self._terminal_is_free):
+            self._role.run()
+
+    def close(self) -> None:
+        self._role.close()

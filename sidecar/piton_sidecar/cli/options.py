@@ -41,7 +41,7 @@ layout = click.option(
     "--layout",
     type=click.Choice(get_args(Preset)),
     metavar="NAME",
-    help=f"One of {', '.join(get_args(Preset))}. [auto]",
+    help="A preset, such as huggingface. [auto]",
 )
 marker = click.option(
     "--marker", metavar="GLOB", help="The file that each save writes last, such as DONE."
@@ -49,7 +49,9 @@ marker = click.option(
 unfenced = click.option(
     "--allow-unfenced", is_flag=True, default=None, help="Accept a store without put-if-absent."
 )
-metric = click.option("--metric", help="The metric that decides which is best, such as eval_loss.")
+metric = click.option(
+    "--metric", metavar="NAME", help="What decides which is best, such as eval_loss."
+)
 mode = click.option(
     "--mode", type=click.Choice(["min", "max"]), help="Whether lower or higher is better. [min]"
 )

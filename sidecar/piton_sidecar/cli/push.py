@@ -15,7 +15,8 @@ from piton_sidecar.checkpoints.ledger import Ledger
 from piton_sidecar.checkpoints.loose import unstored
 from piton_sidecar.checkpoints.observer import Observer
 from piton_sidecar.checkpoints.recognition import recognise
-from piton_sidecar.cli import options, report
+from piton_sidecar.checkpoints.station import Station
+from piton_sidecar.cli import options, progress, report
 from piton_sidecar.cli.exits import NoCheckpointError
 from piton_sidecar.cli.session import Session
 from piton_sidecar.cli.workspace import refuse_store_inside
@@ -77,11 +78,11 @@ class Push:
 
 
 def _commit(session: Session, observer: Observer, work: Path) -> list[Checkpoint]:
-    control, total = session.control, 0
-    with session.locked("push") as writer, session.transfer("Storing", lambda: total) as transfer:
+    control, transfer, total = session.control, session.transfer(), 0
+    with session.locked("push") as writer, progress.shown("storing", total=lambda: total):
         before = writer.entry.ids()
         control.persist("store", lambda: recognise(observer, transfer, writer.entry))
-        committer = Committer(control, writer, transfer, observer, work)
+        committer = Committer(control, Station(observer, transfer, work, control.board), writer)
         view = observer.look()
         total = sum(save.size for save in view.saves if not save.unit.problems)
         total += sum(entry.size for entry in unstored(observer, view).values())

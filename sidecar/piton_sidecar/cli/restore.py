@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -15,7 +16,8 @@ from piton.run.retention import ranked
 from piton_sidecar.checkpoints.ledger import Ledger
 from piton_sidecar.checkpoints.observer import Observer
 from piton_sidecar.checkpoints.restorer import Restorer
-from piton_sidecar.cli import options, report
+from piton_sidecar.checkpoints.station import Station
+from piton_sidecar.cli import options, progress, report
 from piton_sidecar.cli.exits import NoCheckpointError
 from piton_sidecar.cli.session import Session
 from piton_sidecar.cli.workspace import refuse_store_inside, scratch_beside
@@ -77,7 +79,7 @@ def _best(entry: Entry, metric: str | None, mode: Literal["min", "max"] | None) 
 def _restore(
     session: Session, root: Path, work: Path, wanted: str | None
 ) -> tuple[Checkpoint | None, list[str]]:
-    control, total = session.control, 0
+    control, transfer = session.control, session.transfer()
     ledger = Ledger(work / "ledger.json", session.store.url)
 
     def choices(entry: Entry) -> Sequence[Checkpoint]:
@@ -86,17 +88,10 @@ def _restore(
     def warn(message: str) -> None:
         control.board.warn("CheckpointDamaged", message)
 
-    with session.transfer("Restoring", lambda: total) as transfer:
-        observer = Observer(root, Checkpoints(path=str(root)), ledger)
-        restorer = Restorer(transfer, observer, work, control.board)
-
-        def fetch(entry: Entry, checkpoint: Checkpoint) -> Checkpoint:
-            nonlocal total
-            total += sum(
-                c.bytes for c in entry.checkpoints if c.id in (checkpoint.id, *checkpoint.needs)
-            )
-            return restorer.stage(transfer, entry, checkpoint)
-
+    observer = Observer(root, Checkpoints(path=str(root)), ledger)
+    restorer = Restorer(Station(observer, transfer, work, control.board))
+    fetch = partial(restorer.stage, transfer)
+    with progress.shown("restoring"):
         chosen = control.persist(
             "store", lambda: newest_whole(session.journal, fetch, warn, choices)
         )

@@ -1,8 +1,7 @@
 """What the commands that work on a run once have in common."""
 
 import signal
-import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
 
@@ -51,35 +50,11 @@ class Session:
         unchanged = before is not None and before.newest == holding.writer.entry.newest
         holding.release(finished=unchanged and before is not None and before.state == "finished")
 
-    @contextmanager
-    def transfer(self, verb: str, total: Callable[[], int]) -> Iterator[Transfer]:
-        """With a bar on a terminal. `total` is asked again as the work goes on."""
-        with _bar(verb, total) as advance:
-            transfer = Transfer(self.store, progress=advance)
-            self.control.on_abort(transfer.cancel)
-            yield transfer
+    def transfer(self) -> Transfer:
+        transfer = Transfer(self.store)
+        self.control.on_abort(transfer.cancel)
+        return transfer
 
     def _stop(self, number: int, _frame: FrameType | None) -> None:
         signal.signal(number, signal.SIG_DFL)
         self.control.abort(StoppedError(f"stopped by {signal.Signals(number).name}"))
-
-
-@contextmanager
-def _bar(verb: str, total: Callable[[], int]) -> Iterator[Callable[[int], None] | None]:
-    if not sys.stderr.isatty():
-        yield None
-        return
-    from rich import progress
-    from rich.console import Console
-
-    with progress.Progress(
-        verb,
-        progress.BarColumn(),
-        progress.DownloadColumn(binary_units=True),
-        progress.TransferSpeedColumn(),
-        progress.TimeRemainingColumn(),
-        console=Console(stderr=True),
-        transient=True,
-    ) as bar:
-        task = bar.add_task(verb, total=None)
-        yield lambda size: bar.update(task, advance=size, total=total() or None)

@@ -8,7 +8,7 @@ from piton.errors import DamagedError, NotFoundError
 from piton.run import Checkpoint, LooseFiles, load_files
 from piton.run.restore import verify_files
 from piton.store import Transfer
-from piton_sidecar.cli import options, report
+from piton_sidecar.cli import options, progress, report
 from piton_sidecar.cli.session import Session
 
 
@@ -28,7 +28,8 @@ def command(url: str, as_json: bool) -> None:
     entry = session.newest()
     total, results = sum(each.bytes for each in entry.checkpoints), []
     owners: list[Checkpoint | LooseFiles] = [*entry.checkpoints, *filter(None, [entry.files])]
-    with session.transfer("Verifying", lambda: total) as transfer:
+    transfer = session.transfer()
+    with progress.shown("verifying", total=lambda: total):
         for owner in owners:
             damage = session.control.persist("store", partial(_damage, transfer, owner))
             state = "damaged" if damage else "whole"

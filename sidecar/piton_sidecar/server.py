@@ -6,7 +6,6 @@ from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 from socketserver import ThreadingTCPServer
 
-from piton_sidecar import metrics
 from piton_sidecar.engine.control import Control
 
 
@@ -21,6 +20,8 @@ def serve(port: int, control: Control) -> None:
                 body = control.board.status().model_dump_json().encode()
                 self._reply(HTTPStatus.OK, body, "application/json")
             elif self.path == "/metrics":
+                from piton_sidecar import metrics  # Slow to import, and the trainer is waiting.
+
                 body = metrics.render(control.board.status(), retries=control.counters.retries)
                 self._reply(HTTPStatus.OK, body, metrics.CONTENT_TYPE)
             else:

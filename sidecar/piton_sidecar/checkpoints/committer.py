@@ -4,19 +4,19 @@ import logging
 import math
 import time
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
-from pathlib import Path
+from contextlib import ExitStack
 
-from piton.errors import ChangedError, DamagedError, DiskError, NotFoundError, StoreError
-from piton.run import Checkpoint, LooseFiles, Writer, load_files
-from piton.run.retention import blind_spot, retained
-from piton.store import Transfer
+from piton.errors import ChangedError, StoreError
+from piton.run import Checkpoint, LooseFiles, Writer
+from piton.run.retention import blind_spot
 from piton_sidecar.checkpoints.ledger import Held
-from piton_sidecar.checkpoints.loose import SMALL_BYTES, Loose, Staged, unstored, whole
-from piton_sidecar.checkpoints.observer import Observer, View
+from piton_sidecar.checkpoints.lineage import Lineage
+from piton_sidecar.checkpoints.loose import Loose, Staged, storable_now
+from piton_sidecar.checkpoints.observer import View
 from piton_sidecar.checkpoints.progress import Progress
-from piton_sidecar.checkpoints.saves import Save, differs, entries_of, mtimes, place
-from piton_sidecar.checkpoints.uploader import NotYetError, Uploaded, Uploader, describe_unit
+from piton_sidecar.checkpoints.saves import Save, entries_of, mtimes
+from piton_sidecar.checkpoints.station import Station
+from piton_sidecar.checkpoints.uploader import NotYetError, Uploaded, Uploader
 from piton_sidecar.disk.tree import Tree
 from piton_sidecar.engine.board import summary
 from piton_sidecar.engine.control import Control
@@ -30,23 +30,15 @@ LOST_RACES_TO_REPORT = 3
 
 class Committer:
     def __init__(
-        self,
-        control: Control,
-        writer: Writer,
-        transfer: Transfer,
-        observer: Observer,
-        work_dir: Path,
-        uploader: Uploader | None = None,
+        self, control: Control, station: Station, writer: Writer, uploader: Uploader | None = None
     ) -> None:
-        self._control = control
-        self._board = board = control.board
-        self._writer = writer
-        self._transfer = transfer
-        self._observer = observer
-        self._keep = observer.settings.keep
-        self.uploader = uploader or Uploader(writer, transfer, observer, work_dir, board)
-        self.loose = Loose(writer, transfer, observer, work_dir, board)
-        self.progress = Progress(observer, board)
+        self._control, self._writer = control, writer
+        self._observer, self._board = station.observer, station.board
+        self._keep = station.observer.settings.keep
+        self._lineage = Lineage(station, writer)
+        self.uploader = uploader or Uploader(station, writer)
+        self.loose = Loose(station, writer)
+        self.progress = Progress(station.observer, station.board)
         self.on_commit: Callable[[], None] = lambda: None
         self._idle: tuple[View, float] | None = None
         self._loose_due = 0.0
@@ -112,8 +104,8 @@ class Committer:
 
     def store(self, save: Save, view: View) -> None:
         """Commit a checkpoint, and in the same entry the ones that it needs."""
-        ledger, revises = self._observer.ledger, self._revised_id(save)
-        if revises and self._only_ctime_moved(save):
+        ledger, revises = self._observer.ledger, self._lineage.revised_id(save)
+        if revises and self._lineage.only_ctime_moved(save):
             ledger.units[save.name].entries = save.entries
             self._observer.ledger_changed()
             return
@@ -121,8 +113,8 @@ class Committer:
         self.progress.begin(saves)
         try:
             uploads, entries = self._upload(saves, view)
-            listed = self._arrange(saves, uploads, view, revises)
-            self._commit(listed, self._small_loose(view))
+            listed = self._lineage.arrange(saves, uploads, view, revises)
+            self._commit(listed, self.loose.stage_small(view))
         except BaseException:
             self.progress.end(stored=False)
             raise
@@ -148,7 +140,7 @@ class Committer:
         """One that was passed over, if retention would keep it."""
         for save in reversed(view.saves):
             if save.older and self.uploader.is_ready(save, view):
-                if self._is_wanted(save, view):
+                if self._lineage.is_wanted(save, view):
                     self.store(save, view)
                 else:
                     self._observer.ledger.units[save.name] = Held(save.entries)
@@ -163,7 +155,7 @@ class Committer:
     def _store_loose(self, view: View, urgent: bool) -> bool:
         if not urgent and time.monotonic() < self._loose_due:
             return False
-        entries = whole(self._observer, view, unstored(self._observer, view))
+        entries = storable_now(self._observer, view)
         if not entries:
             return False
         self._loose_due = time.monotonic() + LOOSE_PAUSE
@@ -173,19 +165,6 @@ class Committer:
             self.loose.overwritten = True
             raise
         return True
-
-    def _small_loose(self, view: View) -> Staged | None:
-        """A config or a run id goes in the checkpoint's own entry, so no kill can part them."""
-        entries = whole(self._observer, view, unstored(self._observer, view))
-        small: Tree = {}
-        room = SMALL_BYTES
-        for path, entry in sorted(entries.items(), key=lambda item: item[1].size):
-            if (room := room - entry.size - 4096) >= 0:
-                small[path] = entry
-        with suppress(ChangedError):
-            if small or self.loose.misfiled(view):
-                return self.loose.stage(view, small)
-        return None
 
     def _upload(self, saves: Sequence[Save], view: View) -> tuple[list[Uploaded], list[Tree]]:
         with ExitStack() as stack:
@@ -201,84 +180,22 @@ class Committer:
                 raise
             return uploads[::-1], [pinned.release() for pinned in pins]
 
-    def _arrange(
-        self, saves: Sequence[Save], uploads: Sequence[Uploaded], view: View, revises: str | None
-    ) -> list[Checkpoint]:
-        listed, save, upload = list(self._writer.entry.checkpoints), saves[-1], uploads[-1]
-        ids = {name: self._stored_id(name) for name in upload.unit.needs}
-        ids |= {each.unit.name: each.checkpoint.id for each in uploads[:-1]}
-        needs = tuple(found for name, found in ids.items() if found and name != save.name)
-        added = upload.checkpoint.model_copy(update={"needs": needs})
-        listed = place(listed, added, before=self._later_ids(save, view), replaces=revises)
-        for each, needed in zip(saves[:-1], uploads[:-1], strict=True):
-            before = {added.id, *self._later_ids(each, view)}
-            listed = place(listed, needed.checkpoint, before=before, replaces=None)
-        return listed
-
-    def _later_ids(self, save: Save, view: View) -> set[str]:
-        newest = self._writer.entry.newest
-        if not (save.older and newest):
-            return set()
-        names = [unit.name for unit in view.survey.units]
-        later = map(self._stored_id, names[names.index(save.name) + 1 :])
-        return {newest.id, *filter(None, later)}
-
-    def _is_wanted(self, save: Save, view: View) -> bool:
-        if self._stored_id(save.name):
-            return True
-        owner_id = "000000-000000-_"
-        trial = describe_unit(save.unit, owner_id, f"manifests/{owner_id}/{'0' * 32}.json", 0)
-        before = self._later_ids(save, view)
-        listed = place(self._writer.entry.checkpoints, trial, before=before, replaces=None)
-        return trial in retained(listed, self._keep)
-
     def _missing_needs(self, save: Save, view: View) -> list[Save]:
         news = {each.name: each for each in view.saves}
         units = {unit.name: unit for unit in view.survey.units}
         missing = []
         for name in dict.fromkeys(save.unit.needs):
             needed = news.get(name)
-            if name == save.name or (self._stored_id(name) and not needed):
+            if name == save.name or (self._lineage.stored_id(name) and not needed):
                 continue
             if not needed and name in units:
                 needed = Save(units[name], entries_of(units[name], view.tree), "new", older=True)
             if needed and self.uploader.is_ready(needed, view):
                 missing.append(needed)
-            elif not self._stored_id(name):
+            elif not self._lineage.stored_id(name):
                 message = f"{save.name} needs {name}, which is neither whole on disk nor stored"
                 self._board.warn("NeededCheckpointMissing", message)
         return missing
-
-    def _stored_id(self, name: str) -> str | None:
-        held = self._observer.ledger.units.get(name)
-        return held.id if held and self._writer.entry.find(held.id) else None
-
-    def _revised_id(self, save: Save) -> str | None:
-        """The stored checkpoint of which this is a fuller form. A name saved again is new."""
-        stored = self._writer.entry.find(self._stored_id(save.name))
-        if stored is None or save.change == "grown":
-            return stored.id if stored else None
-        old = self._observer.ledger.units[save.name].entries
-        if not old.keys() <= save.entries.keys():
-            return None
-        changed = {path for path, entry in old.items() if differs(save.entries[path], entry)}
-        if any(save.entries[path].size != old[path].size for path in changed):
-            return None
-        with suppress(NotFoundError, DamagedError, DiskError):
-            contents = {file.path: file.content for file in load_files(self._writer.store, stored)}
-            for path in changed:
-                content = contents.get(path)
-                if not (content and self._transfer.matches(self._observer.root / path, content)):
-                    return None
-            return stored.id
-        return None
-
-    def _only_ctime_moved(self, save: Save) -> bool:
-        old = self._observer.ledger.units[save.name].entries
-        return save.change == "changed" and all(
-            path in old and entry.version == old[path].version
-            for path, entry in save.entries.items()
-        )
 
     def _commit(self, listed: Sequence[Checkpoint], staged: Staged | None) -> None:
         files: LooseFiles | None = staged.files if staged else None

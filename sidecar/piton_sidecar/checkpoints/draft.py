@@ -10,10 +10,9 @@ from piton.errors import ChangedError
 from piton.run import FileRecord
 from piton.run.garbage import note_uploads
 from piton.run.names import key_for, link_stays_inside
-from piton.store import Store, Stored, Transfer, Upload
+from piton.store import Stored, Transfer, Upload
 from piton_sidecar.checkpoints.pins import Pins
-from piton_sidecar.disk.tree import Entry, Tree
-from piton_sidecar.engine.board import Board
+from piton_sidecar.disk.tree import Entry
 from piton_sidecar.layouts.model import Pointer
 
 
@@ -51,7 +50,6 @@ class Draft:
 
     def send(
         self,
-        store: Store,
         transfer: Transfer,
         pins: Pins,
         sources: Mapping[str, Source],
@@ -64,7 +62,7 @@ class Draft:
             for path, source in todo.items()
         ]
         try:
-            note_uploads(store, self.id, uploads)
+            note_uploads(transfer.store, self.id, uploads)
             contents = transfer.upload(uploads)
             pins.verify()
         except (ChangedError, FileNotFoundError) as error:
@@ -89,22 +87,6 @@ class Earlier:
 
     def of(self, draft: Draft) -> Callable[[str], Stored | None]:
         return lambda path: self._by_role.get(path.removeprefix(draft.name))
-
-
-def storable(entries: Mapping[str, Entry], root: str, board: Board) -> Tree:
-    """Links become relative. One that leaves the directory could not be restored safely."""
-    kept: Tree = {}
-    for path, entry in entries.items():
-        if entry.target is None:
-            kept[path] = entry
-        elif target := inner_target(path, entry.target, root):
-            kept[path] = entry._replace(target=target)
-        else:
-            board.warn(
-                "LinkNotStored",
-                f"the link {path} leads out of {root} and is not stored; copy its target in",
-            )
-    return kept
 
 
 def inner_target(path: str, target: str, root: str) -> str | None:

@@ -2,14 +2,14 @@
 
 from piton.errors import DiskError
 from piton.run.names import key_for
-from piton.store import Transfer, Upload
+from piton.store import Upload
 from piton_sidecar.checkpoints.loose import is_unreadable, unstored
-from piton_sidecar.checkpoints.observer import Observer
-from piton_sidecar.engine.board import Board
+from piton_sidecar.checkpoints.station import Station
 
 
-def store_leftovers(observer: Observer, transfer: Transfer, origin: str, board: Board) -> None:
+def store_leftovers(station: Station, origin: str) -> None:
     """No restore reads them, but a wrong layout must not cost a finished job its result."""
+    observer, transfer = station.observer, station.transfer
     view = observer.look(fresh=True)
     saves = [save for save in view.saves if not save.older]
     entries = unstored(observer, view)
@@ -26,7 +26,7 @@ def store_leftovers(observer: Observer, transfer: Transfer, origin: str, board: 
             (f"{save.name}: {problem}" for save in saves for problem in save.unit.problems),
             paths[0],
         )
-        board.warn(
+        station.board.warn(
             "IncompleteAtExit",
             f"the trainer left files that are no complete checkpoint ({why}); "
             f"they are in {transfer.store.url}/{folder}, and no restore reads them",

@@ -3,19 +3,16 @@
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from pathlib import Path
 
-from piton.errors import DamagedError, NotFoundError
+from piton.errors import ChangedError, DamagedError, NotFoundError
 from piton.run import FileRecord, LooseFiles, Writer, load_files
 from piton.run.manifest import overlay, store_manifest
 from piton.run.names import key_for
-from piton.store import Transfer
-from piton_sidecar.checkpoints.draft import Draft, records_of, sources_of, storable
+from piton_sidecar.checkpoints.draft import Draft, records_of, sources_of
 from piton_sidecar.checkpoints.observer import Observer, View
-from piton_sidecar.checkpoints.pins import Pins
 from piton_sidecar.checkpoints.saves import differs
+from piton_sidecar.checkpoints.station import Station
 from piton_sidecar.disk.tree import Tree
-from piton_sidecar.engine.board import Board
 from piton_sidecar.layouts.model import Survey
 
 SMALL_BYTES = 16 << 20
@@ -39,12 +36,12 @@ def unstored(observer: Observer, view: View) -> Tree:
     }
 
 
-def whole(observer: Observer, view: View, entries: Tree) -> Tree:
-    """After a clean exit, a `.json` that does not parse is taken for JSON lines."""
+def storable_now(observer: Observer, view: View) -> Tree:
+    """Unstored and whole. After a clean exit, `.json` that does not parse counts as JSON lines."""
     lenient = view.context.trainer in ("succeeded", "unwatched")
     return {
         path: entry
-        for path, entry in entries.items()
+        for path, entry in unstored(observer, view).items()
         if entry.kind != "file"
         or (flaw := observer.evidence.flaw(path)) is None
         or (lenient and path.endswith(".json") and not is_unreadable(flaw))
@@ -62,14 +59,8 @@ def claimed(survey: Survey) -> set[str]:
 class Loose:
     """A file stays in the manifest when it leaves the disk: the bucket follows no delete."""
 
-    def __init__(
-        self, writer: Writer, transfer: Transfer, observer: Observer, work_dir: Path, board: Board
-    ) -> None:
-        self._writer = writer
-        self._transfer = transfer
-        self._observer = observer
-        self._work_dir = work_dir
-        self._board = board
+    def __init__(self, station: Station, writer: Writer) -> None:
+        self._station, self._writer = station, writer
         self._records: list[FileRecord] | None = None
         self.overwritten = False
 
@@ -82,9 +73,18 @@ class Loose:
             self._records = records
         return self._records
 
-    def misfiled(self, view: View) -> bool:
-        """Whether a stored file has turned out to be a checkpoint's."""
-        return not claimed(view.survey).isdisjoint(file.path for file in self.records())
+    def stage_small(self, view: View) -> Staged | None:
+        """A config or a run id goes in the checkpoint's own entry, so no kill can part them."""
+        entries = storable_now(self._station.observer, view)
+        small: Tree = {}
+        room = SMALL_BYTES
+        for path, entry in sorted(entries.items(), key=lambda item: item[1].size):
+            if (room := room - entry.size - 4096) >= 0:
+                small[path] = entry
+        with suppress(ChangedError):
+            if small or self._misfiled(view):
+                return self.stage(view, small)
+        return None
 
     def stage(
         self,
@@ -94,19 +94,17 @@ class Loose:
         owner_id: str | None = None,
         shares: Sequence[FileRecord] = (),
     ) -> Staged:
-        writer, observer = self._writer, self._observer
+        writer, station = self._writer, self._station
         draft = Draft("files", owner_id or writer.new_id("files"), "")
         small = sum(entry.size for entry in entries.values()) <= SMALL_BYTES
         try:
-            with Pins(
-                observer.root, self._work_dir, entries, copy=small or self.overwritten
-            ) as pins:
+            with station.pin(entries, copy=small or self.overwritten) as pins:
                 sources, old = sources_of(pins, entries), {f.path: f.stored for f in self.records()}
-                observer.meanwhile(
-                    lambda: draft.send(writer.store, self._transfer, pins, sources, old.get)
+                station.observer.meanwhile(
+                    lambda: draft.send(station.transfer, pins, sources, old.get)
                 )
                 after = pins.release()
-            own = records_of(storable(entries, observer.settings.path, self._board), draft.sent)
+            own = records_of(station.storable(entries), draft.sent)
             taken = claimed(view.survey)
             kept = [file for file in self.records() if file.path not in taken]
             return self._listed(draft.id, overlay(overlay(kept, shares), own), after)
@@ -128,11 +126,12 @@ class Loose:
             (old.stored, new.key) for old, new in zip(records, moved, strict=True) if old.stored
         ]
         try:
-            self._transfer.copy(self._writer.store, pairs)
+            self._station.transfer.copy(self._writer.store, pairs)
             return self._listed(owner_id, moved, {})
         except (NotFoundError, DamagedError) as error:  # No retry brings it back.
             self._writer.discard(owner_id)
-            self._board.warn("FilesDamaged", f"a file outside the checkpoints is damaged: {error}")
+            message = f"a file outside the checkpoints is damaged: {error}"
+            self._station.board.warn("FilesDamaged", message)
             return None
         except BaseException:
             self._writer.discard(owner_id)
@@ -140,7 +139,11 @@ class Loose:
 
     def committed(self, staged: Staged) -> None:
         self._records = staged.records
-        self._observer.ledger.loose |= staged.entries
+        self._station.observer.ledger.loose |= staged.entries
+
+    def _misfiled(self, view: View) -> bool:
+        """Whether a stored file has turned out to be a checkpoint's."""
+        return not claimed(view.survey).isdisjoint(file.path for file in self.records())
 
     def _listed(self, owner_id: str, records: list[FileRecord], entries: Tree) -> Staged:
         manifest = store_manifest(self._writer.store, owner_id, records)

@@ -3,7 +3,6 @@
 import posixpath
 import time
 from collections.abc import Callable, Sequence
-from pathlib import Path
 
 from piton.errors import DamagedError, NotFoundError
 from piton.run import Checkpoint, Entry, FileRecord, Journal, load_files
@@ -12,10 +11,10 @@ from piton.run.names import unescape
 from piton.run.restore import Contents, load_contents
 from piton.store import Transfer
 from piton_sidecar.checkpoints.ledger import Held, Ledger
-from piton_sidecar.checkpoints.observer import Observer, View
+from piton_sidecar.checkpoints.observer import View
 from piton_sidecar.checkpoints.placement import Placement, as_on_disk
 from piton_sidecar.checkpoints.saves import entries_of, mtimes
-from piton_sidecar.engine.board import Board
+from piton_sidecar.checkpoints.station import Station
 from piton_sidecar.layouts.model import Unit
 from piton_sidecar.layouts.names import is_state
 from piton_sidecar.layouts.saves import FIXED
@@ -34,19 +33,12 @@ class Restorer:
     """`stage` as often as damage requires, then `stage_loose`, then `install`."""
 
     def __init__(
-        self,
-        transfer: Transfer,
-        observer: Observer,
-        work_dir: Path,
-        board: Board,
-        select: Callable[[FileRecord], bool] = lambda file: True,
+        self, station: Station, select: Callable[[FileRecord], bool] = lambda file: True
     ) -> None:
-        self._observer = observer
-        self._board = board
-        self._select = select
-        self._view: View = observer.look(fresh=True)
-        self._transfer = transfer
-        self._placement = Placement(observer.root, work_dir, self._view.tree)
+        self._observer, self._board = station.observer, station.board
+        self._transfer, self._select = station.transfer, select
+        self._view: View = station.observer.look(fresh=True)
+        self._placement = Placement(station.observer.root, station.work_dir, self._view.tree)
         self._contents: Contents | None = None
         self._names: dict[str, str] = {}
         self._files: list[FileRecord] = []

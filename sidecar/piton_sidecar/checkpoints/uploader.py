@@ -5,13 +5,11 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from pathlib import Path
 
 from piton.errors import ChangedError, DamagedError, NotFoundError, PitonError
 from piton.run import Checkpoint, FileRecord, Writer, load_files
 from piton.run.manifest import overlay, store_manifest
 from piton.run.names import escape, unescape
-from piton.store import Transfer
 from piton_sidecar.checkpoints.draft import (
     Draft,
     Earlier,
@@ -19,13 +17,12 @@ from piton_sidecar.checkpoints.draft import (
     pointer_records,
     records_of,
     sources_of,
-    storable,
 )
-from piton_sidecar.checkpoints.observer import Observer, View
+from piton_sidecar.checkpoints.observer import View
 from piton_sidecar.checkpoints.pins import Pins
 from piton_sidecar.checkpoints.saves import Save, differs, mtimes
+from piton_sidecar.checkpoints.station import Station
 from piton_sidecar.disk.tree import Tree
-from piton_sidecar.engine.board import Board
 from piton_sidecar.layouts.model import Unit
 
 EARLY_BYTES = 1 << 20
@@ -49,14 +46,9 @@ class Uploaded:
 class Uploader:
     """For a checkpoint that is all on this disk."""
 
-    def __init__(
-        self, writer: Writer, transfer: Transfer, observer: Observer, work_dir: Path, board: Board
-    ) -> None:
-        self._writer = writer
-        self._transfer = transfer
-        self._observer = observer
-        self._work_dir = work_dir
-        self._board = board
+    def __init__(self, station: Station, writer: Writer) -> None:
+        self._station, self._writer = station, writer
+        self._observer, self._board = station.observer, station.board
         self._earlier = Earlier()
         self._draft: Draft | None = None
         self._listed: set[str] = set()
@@ -76,7 +68,7 @@ class Uploader:
         return math.inf
 
     def pin(self, entries: Tree) -> Pins:
-        return Pins(self._observer.root, self._work_dir, entries, copy=self.overwritten)
+        return self._station.pin(entries, copy=self.overwritten)
 
     def upload(self, save: Save, view: View, pins: Pins) -> Uploaded:
         sources = sources_of(pins, save.entries, save.unit.pointers)
@@ -148,14 +140,14 @@ class Uploader:
             with suppress(NotFoundError, DamagedError):
                 files = {f.path: stored for f in load_files(store, newest) if (stored := f.stored)}
                 self._earlier.learn(unescape(newest.name), files)
-        previous = self._earlier.of(draft)
-        self._observer.meanwhile(lambda: draft.send(store, self._transfer, pins, sources, previous))
+        transfer, previous = self._station.transfer, self._earlier.of(draft)
+        self._observer.meanwhile(lambda: draft.send(transfer, pins, sources, previous))
 
     def _list(
         self, draft: Draft, unit: Unit, entries: Tree, shares: Sequence[FileRecord] = ()
     ) -> Uploaded:
         root = self._observer.settings.path
-        own = records_of(storable(entries, root, self._board), draft.sent)
+        own = records_of(self._station.storable(entries), draft.sent)
         pointers = pointer_records(unit.pointers, draft.sent, root, mtimes(entries))
         records = overlay(shares, [*own, *pointers])
         manifest = store_manifest(self._writer.store, draft.id, records, unit.shape)

@@ -4,15 +4,11 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache, lru_cache
-from importlib.resources import files
-
-import yaml
+from pathlib import Path
 
 from piton.config.layout import Rules
 
 GENERIC = "generic"
-
-_LOADER = yaml.CSafeLoader if yaml.__with_libyaml__ else yaml.SafeLoader
 
 
 @dataclass(frozen=True)
@@ -25,14 +21,17 @@ class Preset:
 @cache
 def presets() -> dict[str, Preset]:
     """In the order in which `auto` tries them."""
-    text = files(__package__).joinpath("presets.yaml").read_text()
+    import yaml  # A fresh start does not wait for it.
+
+    loader = yaml.CSafeLoader if yaml.__with_libyaml__ else yaml.SafeLoader
+    text = Path(__file__).with_suffix(".yaml").read_text()
     return {
         name: Preset(
             Rules.model_validate(preset["rules"]),
             tuple(re.compile(sign, re.DOTALL) for sign in preset.get("signs", ["(?!)"])),
             re.compile(preset.get("hints", "(?!)"), re.DOTALL),
         )
-        for name, preset in yaml.load(text, _LOADER).items()
+        for name, preset in yaml.load(text, loader).items()
     }
 
 

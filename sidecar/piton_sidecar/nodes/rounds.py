@@ -4,19 +4,17 @@ import math
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 
 from piton.run import FileRecord, Writer
 from piton.run.entry import Round
 from piton.run.names import escape
-from piton.store import Transfer
 from piton_sidecar.checkpoints.draft import Draft, sources_of
-from piton_sidecar.checkpoints.observer import Observer, View
+from piton_sidecar.checkpoints.observer import View
 from piton_sidecar.checkpoints.pins import Pins
 from piton_sidecar.checkpoints.saves import Save, compare, mtimes
+from piton_sidecar.checkpoints.station import Station
 from piton_sidecar.checkpoints.uploader import NotYetError, Uploaded, Uploader
 from piton_sidecar.disk.tree import Tree
-from piton_sidecar.engine.board import Board
 from piton_sidecar.layouts import names, survey
 from piton_sidecar.layouts.model import Unit
 from piton_sidecar.nodes.coordinator import Coordinator
@@ -41,16 +39,8 @@ class _Failure:
 
 
 class GroupUploader(Uploader):
-    def __init__(
-        self,
-        coordinator: Coordinator,
-        writer: Writer,
-        transfer: Transfer,
-        observer: Observer,
-        work_dir: Path,
-        board: Board,
-    ) -> None:
-        super().__init__(writer, transfer, observer, work_dir, board)
+    def __init__(self, station: Station, writer: Writer, coordinator: Coordinator) -> None:
+        super().__init__(station, writer)
         self._coordinator = coordinator
         self._failures: dict[str, _Failure] = {}
         self._last_rounds: dict[str, str] = {}

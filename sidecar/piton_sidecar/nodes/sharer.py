@@ -1,23 +1,21 @@
 """A node's answers to node 0's rounds."""
 
 from dataclasses import dataclass
-from pathlib import Path
 
 from piton.config import Layout
 from piton.errors import ChangedError, DiskError, NotFoundError
 from piton.run.entry import Round
 from piton.run.manifest import Item
 from piton.run.names import unescape
-from piton.store import Transfer
-from piton_sidecar.checkpoints.draft import Draft, Earlier, records_of, sources_of, storable
+from piton_sidecar.checkpoints.draft import Draft, Earlier, records_of, sources_of
 from piton_sidecar.checkpoints.ledger import Held
-from piton_sidecar.checkpoints.loose import unstored, whole
-from piton_sidecar.checkpoints.observer import Observer, View
+from piton_sidecar.checkpoints.loose import storable_now
+from piton_sidecar.checkpoints.observer import View
 from piton_sidecar.checkpoints.pins import Pins
 from piton_sidecar.checkpoints.saves import mtimes
+from piton_sidecar.checkpoints.station import Station
 from piton_sidecar.disk.tree import Tree
-from piton_sidecar.engine.board import Board
-from piton_sidecar.layouts import share
+from piton_sidecar.layouts import names, share
 from piton_sidecar.nodes.mail import Mailbox, Note, Offer, Offered, Plan, Share
 
 
@@ -31,21 +29,9 @@ class _Open:
 
 
 class Sharer:
-    def __init__(
-        self,
-        rank: int,
-        mail: Mailbox,
-        transfer: Transfer,
-        observer: Observer,
-        work_dir: Path,
-        board: Board,
-    ) -> None:
-        self._rank = rank
-        self._mail = mail
-        self._transfer = transfer
-        self._observer = observer
-        self._work_dir = work_dir
-        self._board = board
+    def __init__(self, station: Station, rank: int, mail: Mailbox) -> None:
+        self._station, self._observer = station, station.observer
+        self._rank, self._mail = rank, mail
         self._earlier = Earlier()
         self._open: _Open | None = None
         self._answered: Round | None = None
@@ -87,7 +73,7 @@ class Sharer:
         self._checked = view
 
     def loose(self, view: View) -> Tree:
-        entries = whole(self._observer, view, unstored(self._observer, view))
+        entries = storable_now(self._observer, view)
         return {path: entry for path, entry in entries.items() if entry.kind != "dir"}
 
     def close(self) -> None:
@@ -110,11 +96,14 @@ class Sharer:
             self._offered[name] = request.id, None if flaw else _versions(entries)
             if refusal := self._refusal(name, entries) or (flaw and Offer(problem=flaw)):
                 return refusal
+            # With no earlier save to go by, node 0 would take this node for one that never writes.
+            if not entries and (later := self._later_share(view, name)):
+                return Offer(problem=f"it has a share of {later}, but none of this one")
         try:
-            pins = Pins(observer.root, self._work_dir, entries) if entries else None
+            pins = self._station.pin(entries) if entries else None
         except (ChangedError, DiskError) as error:
             return Offer(problem=str(error))
-        entries = storable(entries, observer.settings.path, self._board)
+        entries = self._station.storable(entries)
         self._open = _Open(request, entries, pins)
         files = [path for path, entry in entries.items() if entry.kind == "file"]
         return Offer(
@@ -134,6 +123,16 @@ class Sharer:
             return Offer(problem="its share has been deleted")
         return None if held else Offer(reused=True)
 
+    def _later_share(self, view: View, name: str) -> str | None:
+        """A later save of the same series, for which this one may have been rotated away."""
+        number = names.number_in(names.base(name))
+        for unit in reversed(view.survey.units):
+            other = names.number_in(names.base(unit.name))
+            alike = names.template(unit.name) == names.template(name)
+            if alike and number and other and other > number and self._entries(view, unit.name):
+                return unit.name
+        return None
+
     def _share(self, request: Round, plan: Plan) -> Share:
         if self._open is None or self._open.pins is None:
             return Share(problem="its sidecar restarted")
@@ -141,10 +140,9 @@ class Sharer:
         entries = {path: each for path, each in self._open.entries.items() if path not in skip}
         name = unescape(request.name or "")
         draft = Draft("checkpoints" if request.name else "files", request.id, name)
-        transfer = self._transfer
         try:
             sources = sources_of(pins, entries)
-            draft.send(transfer.store, transfer, pins, sources, self._earlier.of(draft))
+            draft.send(self._station.transfer, pins, sources, self._earlier.of(draft))
         except (ChangedError, DiskError) as error:
             return Share(problem=str(error))
         self._earlier.learn(draft.name, draft.sent)

@@ -105,20 +105,18 @@ class Leader(Node):
                 return holding
 
     def _watch_checkpoints(self, settings: Checkpoints) -> None:
-        writer, work_dir, coordinator = self._writer, self.site.work_dir, self._coordinator
+        writer, coordinator = self._writer, self._coordinator
         observer = self.observe(settings, self.load_ledger())
         observer.trainer = self._trainer_state
         observer.history = self.control.persist(
             "store", lambda: load_history(self.store, writer.entry)
         )
-        group = None
+        station, group = self.station(observer), None
         if coordinator and not settings.shared:
-            group = GroupUploader(
-                coordinator, writer, self.transfer, observer, work_dir, self.board
-            )
+            group = GroupUploader(station, writer, coordinator)
             observer.nodes = self.site.job.nodes
             coordinator.on_late = self._reopen
-        self._committer = Committer(self.control, writer, self.transfer, observer, work_dir, group)
+        self._committer = Committer(self.control, station, writer, group)
         self._committer.on_commit = self._committed
         if settings.publish:
             from piton_sidecar.roles.publishing import Publishing
@@ -216,7 +214,7 @@ class Leader(Node):
             committer.drain(backfill=True, until=deadline)
             persist("store", lambda: self._gather_loose(committer, observer))
             origin = f"{self._writer.entry.generation}/node-0"
-            persist("store", lambda: store_leftovers(observer, self.transfer, origin, self.board))
+            persist("store", lambda: store_leftovers(self.station(observer), origin))
         elif committer.progress.unreadable:
             raise DiskError(committer.progress.unreadable)
         if succeeded and not (self._writer.entry.newest or observer.look().tree):

@@ -60,10 +60,7 @@ class Member(Node):
         if settings and not settings.shared:
             observer = self.observe(settings, self.load_ledger())
             observer.trainer = lambda: self.control.trainer
-            site = self.site
-            self._sharer = Sharer(
-                site.rank, self._mail, self.transfer, observer, site.work_dir, self.board
-            )
+            self._sharer = Sharer(self.station(observer), self.site.rank, self._mail)
         self.start_chores(generation, lambda: bool(self._entry and _round_is_open(self._entry)))
 
     def run(self) -> None:
@@ -249,9 +246,7 @@ class Member(Node):
             raise NodeFailedError(f"node 0 ({entry.holder.name}) ended without finishing the run")
         if observer:
             origin = f"{self._generation}/node-{self.site.rank}"
-            self.control.persist(
-                "store", lambda: store_leftovers(observer, self.transfer, origin, self.board)
-            )
+            self.control.persist("store", lambda: store_leftovers(self.station(observer), origin))
 
     def _leave(self) -> None:
         self._tick(fresh=True)

@@ -13,13 +13,13 @@ from piton.store import Store, Transfer, open_store
 from piton_sidecar.checkpoints.ledger import RESTORING, Ledger
 from piton_sidecar.checkpoints.observer import Observer, View
 from piton_sidecar.checkpoints.restorer import Restorer
+from piton_sidecar.checkpoints.station import Station
 from piton_sidecar.engine.board import summary
 from piton_sidecar.engine.chores import Chore
 from piton_sidecar.engine.control import Control
 from piton_sidecar.engine.mirrors import MirrorChore, Mirrors
 from piton_sidecar.engine.site import Site
 from piton_sidecar.engine.state import tell_resume
-from piton_sidecar.inputs import fetch_inputs
 
 log = logging.getLogger("piton")
 
@@ -55,6 +55,8 @@ class Node:
         site = self.site
         site.make_directories()
         if site.job.inputs and not started:
+            from piton_sidecar.inputs import fetch_inputs
+
             inputs = [(each.url, site.local(each.path)) for each in site.job.inputs]
             self.control.persist("inputs", lambda: fetch_inputs(site.job.storage, inputs))
 
@@ -73,6 +75,9 @@ class Node:
         self.observer = Observer(root, settings, ledger or self.new_ledger())
         return self.observer
 
+    def station(self, observer: Observer) -> Station:
+        return Station(observer, self.transfer, self.site.work_dir, self.board)
+
     def restorer(self, observer: Observer) -> Restorer:
         def is_wanted(file: FileRecord) -> bool:
             everything = observer.settings.restore == "all" or observer.settings.shared
@@ -80,7 +85,7 @@ class Node:
             mine = file.node in (0, self.site.rank) or file.node >= self.site.job.nodes
             return everything or mine or file.kind == "dir"
 
-        return Restorer(self.transfer, observer, self.site.work_dir, self.board, is_wanted)
+        return Restorer(self.station(observer), is_wanted)
 
     def install(
         self, restorer: Restorer, mode: Mode, checkpoint: Checkpoint | None, head: str | None

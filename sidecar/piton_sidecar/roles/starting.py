@@ -57,10 +57,7 @@ class Starting:
         observer = node.observe(settings, ledger)
         observer.trainer = lambda: trainer
         observer.history = self._persist("restore", lambda: load_history(node.store, entry))
-        committer = Committer(
-            node.control, self._writer, node.transfer, observer, node.site.work_dir
-        )
-        committer.drain(backfill=False)
+        Committer(node.control, node.station(observer), self._writer).drain(backfill=False)
 
     def _choose(self, restorer: Restorer, settings: Checkpoints) -> tuple[Mode, Checkpoint | None]:
         self._writer.settle()

@@ -197,7 +197,7 @@ class S3Store(Store):
                     aborted.append(upload)
 
         tasks = (Task(0, partial(abort, self._full(key))) for key in set(keys))
-        Workers(default_concurrency(), None).run(tasks)
+        Workers(default_concurrency()).run(tasks)
         return len(aborted)
 
     def _named(self, infos: Iterable[ObjectInfo]) -> Iterator[ObjectInfo]:

@@ -16,7 +16,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from piton.data.urls import split_url
+from piton.data.urls import Location, split_url
 from piton.errors import ConfigError, NotFoundError
 from piton.store import ObjectInfo, Store, Transfer, open_store
 
@@ -52,11 +52,9 @@ CACHE_DIR: str | None = None
 _DOCKER_MARK = "/.dockerenv"
 _SOURCES = ".piton-sources"
 
-_Path = str | os.PathLike[str]
-
 
 def load_local_or_remote_file(
-    filepath: _Path, file_type: str | None = None, *, revalidate: bool = False
+    filepath: Location, file_type: str | None = None, *, revalidate: bool = False
 ) -> Any:
     """Every type unpickles, which runs code: load only files that you trust."""
     name = os.fspath(filepath)
@@ -81,7 +79,7 @@ def load_local_or_remote_file(
     return loaded
 
 
-def local_path_from_s3_or_local_path(filename: _Path, *, revalidate: bool = False) -> str | None:
+def local_path_from_s3_or_local_path(filename: Location, *, revalidate: bool = False) -> str | None:
     """The file itself, the file in LOCAL_LOG_DIR, or a download. None if it is nowhere."""
     name = os.fspath(filename)
     for place in _local_places(name):
@@ -91,7 +89,7 @@ def local_path_from_s3_or_local_path(filename: _Path, *, revalidate: bool = Fals
     return sync_down(name, revalidate=revalidate)
 
 
-def sync_down(path: _Path, check_exists: bool = True, *, revalidate: bool = False) -> str | None:
+def sync_down(path: Location, check_exists: bool = True, *, revalidate: bool = False) -> str | None:
     """Download `path` under AWS_S3_PATH, or a full URL. None if there is no such object.
 
     A cached file is used with no request. `revalidate` first asks whether the object changed.
@@ -123,7 +121,7 @@ def sync_down(path: _Path, check_exists: bool = True, *, revalidate: bool = Fals
     return target
 
 
-def sync_down_folder(path: _Path) -> str:
+def sync_down_folder(path: Location) -> str:
     """Download what is new or changed under a prefix, and return the directory."""
     name = os.fspath(path)
     url = None if os.path.isabs(name) else _url(name)
@@ -142,7 +140,7 @@ def sync_down_folder(path: _Path) -> str:
     return directory
 
 
-def get_absolute_path(path: _Path) -> str:
+def get_absolute_path(path: Location) -> str:
     """Where `sync_down` puts it. An absolute path is returned as it is."""
     name = os.fspath(path)
     if os.path.isabs(name):

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Protocol
 
+from piton.data.urls import Location
 from piton.errors import (
     AlreadyExistsError,
     ConfigError,
@@ -18,7 +19,7 @@ from piton.errors import (
 from piton.store import Store
 
 
-def samples_directory(given: str | os.PathLike[str] | None) -> Path:
+def samples_directory(given: Location | None) -> Path:
     """The directory, created. By default it is the one that the sidecar mirrors."""
     location = os.environ.get("PITON_SAMPLES_DIR") if given is None else os.fspath(given)
     if not location:

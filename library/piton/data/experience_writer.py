@@ -14,6 +14,7 @@ from typing import Any, Self
 from piton.data import batches
 from piton.data.courier import Courier
 from piton.data.destinations import samples_directory
+from piton.data.urls import Location
 from piton.errors import ConfigError, PitonError
 from piton.store import open_store
 
@@ -35,7 +36,7 @@ class ExperienceWriter:
 
     def __init__(
         self,
-        location: str | os.PathLike[str] | None = None,
+        location: Location | None = None,
         *,
         worker: int = 0,
         max_file_size: int = 64 << 20,

@@ -42,7 +42,7 @@ class Parser:
 
     def parse(self, line: bytes, where: str) -> AnyBatch | None:
         """None for a blank line, and for a corrupt one that is skipped."""
-        if line.isspace() or not line.removeprefix(codecs.BOM_UTF8).strip():
+        if not line.removeprefix(codecs.BOM_UTF8).strip():
             return None
         try:
             return batches.decode(line, allow_pickle=self._allow_pickle)

@@ -1,13 +1,13 @@
 """Numbered pickles of what a trainer sees, for looking at later."""
 
 import math
-import os
 import pickle
 import re
 import threading
 from collections.abc import Callable
 
 from piton.data.destinations import Destination, Folder, samples_directory
+from piton.data.urls import Location
 from piton.errors import ConfigError
 
 _NAME = re.compile(r"sample_([0-9]{1,18})\.pkl")
@@ -55,7 +55,7 @@ class SampleWriter:
 
     def __init__(
         self,
-        directory: str | os.PathLike[str] | None = None,
+        directory: Location | None = None,
         *,
         every: int = 1,
         limit: int | None = None,

@@ -1,4 +1,10 @@
+"""The places that users name."""
+
+import os
+
 from piton.errors import ConfigError
+
+Location = str | os.PathLike[str]
 
 
 def split_url(url: str) -> tuple[str, str]:

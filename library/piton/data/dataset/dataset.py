@@ -24,8 +24,9 @@ from piton.data.dataset.place import (
 from piton.data.dataset.plan import Piece, cut_samples, deal_objects, length, permutation
 from piton.data.dataset.progress import Progress
 from piton.data.dataset.readahead import MIB, Fetch, Limits
-from piton.data.dataset.sources import Location, Stores, absolute, resolve
+from piton.data.dataset.sources import Stores, absolute, resolve
 from piton.data.dataset.walk import Reader
+from piton.data.urls import Location
 from piton.errors import ConfigError, DamagedError
 
 log = logging.getLogger("piton.data")

@@ -8,7 +8,8 @@ from pydantic import BaseModel, NonNegativeInt, ValidationError
 
 from piton.data.dataset.archives import Archive, Unit, is_archive, is_tar, split_name
 from piton.data.dataset.readahead import MIB, Fetch, Limits, ReadAhead
-from piton.data.dataset.sources import Blob, Location, Stores, absolute, resolve
+from piton.data.dataset.sources import Blob, Stores, absolute, resolve
+from piton.data.urls import Location
 from piton.errors import ConfigError, DamagedError, ForbiddenError, NewerFormatError
 
 MAX_UNINDEXED = 2048 * MIB

@@ -23,7 +23,7 @@ class Limits:
     memory: int = 32 * MIB
     """No request is made ahead of need while this many bytes are held or on their way."""
     block: int = 4 * MIB
-    threads: int = 16
+    threads: int = 32
 
 
 class ReadAhead:

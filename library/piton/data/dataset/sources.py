@@ -11,10 +11,9 @@ from fnmatch import fnmatchcase
 from functools import partial
 from typing import NamedTuple
 
+from piton.data.urls import Location, split_url
 from piton.errors import ChangedError, ConfigError, ForbiddenError, NotFoundError
 from piton.store import DirectoryStore, S3Store, Store
-
-Location = str | os.PathLike[str]
 
 MAX_EXPANSION = 10_000_000
 _BRACES = re.compile(r"\{([0-9]{1,18}\.\.[0-9]{1,18}|[^{}]*,[^{}]*)\}")
@@ -44,7 +43,7 @@ class Stores:
 
     def locate(self, url: str) -> tuple[Store, str]:
         if url.startswith("s3://"):
-            bucket, _, key = url.removeprefix("s3://").partition("/")
+            bucket, key = split_url(url)
             root = f"s3://{bucket}"
         else:
             root, key = "/", url[1:]
@@ -96,7 +95,8 @@ class Stores:
 
     def read(self, blob: Blob, start: int, into: memoryview) -> None:
         store, key = self.locate(blob.url)
-        with store.open(key, start=start, length=len(into), etag=blob.etag) as body:
+        length = None if len(into) == blob.size else len(into)  # A range costs the server more.
+        with store.open(key, start=start, length=length, etag=blob.etag) as body:
             while into:
                 if not (count := body.readinto(into)):
                     raise ChangedError(f"{blob.url} has shrunk since it was listed; list it again")

@@ -48,6 +48,7 @@ def test_globs_lists_and_the_home_directory(three_files, monkeypatch):
     monkeypatch.setenv("HOME", str(three_files))
     assert steps(JsonReader("~/w_?.json")) == [16, 17, 18, 19]
     assert steps(JsonReader(("~/w_9.json", f"{three_files}/w_8.json"))) == [18, 19, 16, 17]
+    assert steps(JsonReader(three_files.glob("w_8.*"))) == [16, 17]
     for inputs in ("~/nothing*", [], 7):
         with pytest.raises(ValueError, match=r"no experience files|inputs must be"):
             JsonReader(inputs)
@@ -110,6 +111,7 @@ def test_a_zip_is_read_in_place_and_once(tmp_path):
     assert os.listdir(tmp_path) == ["x.zip"]
     write(tmp_path, {"x.json": lines(1, 2)})
     assert steps(JsonReader(tmp_path)) == [1, 2]
+    assert steps(JsonReader([f"file://{tmp_path}/x.zip"])) == [1, 2]
 
 
 @pytest.mark.parametrize("damage", [lambda d: d[:-30], lambda d: d[:50] + b"xx" + d[52:]])
@@ -123,10 +125,11 @@ def test_a_damaged_zip_is_named(tmp_path, damage):
 def test_remote_files_prefixes_and_globs(s3_url, bucket, tmp_path):
     bucket.put("run/a.json", lines(1))
     bucket.put("run/b.zip", zipped(tmp_path / "b.zip", lines(2)).read_bytes())
+    bucket.put("run/b.json", lines(2))
     bucket.put("run/deep/er/a.json", lines(3))
     bucket.put("run2/a.json", lines(4))
     assert steps(JsonReader(s3_url)) == steps(JsonReader(f"{s3_url}/")) == [1, 2]
-    assert steps(JsonReader(f"{s3_url}/a.json")) == steps(JsonReader(f"{s3_url}/*.json")) == [1]
+    assert steps(JsonReader(f"{s3_url}/a.json")) == steps(JsonReader(f"{s3_url}/a*.json")) == [1]
     assert steps(JsonReader(f"{s3_url}/**/a.json")) == [1, 3]
     assert steps(JsonReader([f"{s3_url}2/a.json", f"{s3_url}/a.json"])) == [4, 1]
     with pytest.raises(NotFoundError, match=r"c\.json"):

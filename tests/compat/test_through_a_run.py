@@ -69,6 +69,9 @@ def test_experience_is_followed_while_it_is_written_until_the_run_ends(s3_url, m
         assert [batch["t"][0] for batch in follower] == [2, 3]
     assert process.returncode == 0
     assert [batch["t"][0] for batch in ExperienceReader(f"{s3_url}/samples")] == [1, 2, 3]
+    subprocess.run([PITON, "pull", s3_url, tmp_path / "copy"], check=True)
+    for folder in ("copy", "copy/samples"):
+        assert [batch["t"][0] for batch in ExperienceReader(tmp_path / folder)] == [1, 2, 3]
     run = minio.store(s3_url)
     (sample,) = (stream for stream in list_streams(run) if stream.path == "sample_0.pkl")
     assert pickle.loads(b"".join(read_stream(run, sample))) == "a sample"

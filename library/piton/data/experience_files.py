@@ -10,15 +10,14 @@ import zlib
 from collections.abc import Iterable, Iterator
 from functools import partial
 
-from piton.data.urls import split_url
+from piton.data.urls import Location, split_url
 from piton.errors import ConfigError, DamagedError, NotFoundError
 from piton.store import Store, open_store
-from piton.streams import Stream, find_stream, list_streams, read_stream
+from piton.streams import CHUNK_BYTES, Stream, find_stream, list_streams, read_stream
 
 SUFFIXES = (".json", ".zip")
-_CHUNK_BYTES = 1 << 20
-
-Location = str | os.PathLike[str]
+_WRITTEN = "**/output-*.json"
+"""What a folder stands for when it has no such files of its own, as a run's `samples` has not."""
 
 
 class Files:
@@ -27,12 +26,14 @@ class Files:
 
     def find(self, inputs: Location | Iterable[Location]) -> list[str]:
         """One location is a file, a directory, a prefix or a glob. A list is taken literally."""
-        if isinstance(inputs, list | tuple):
-            found = [os.path.expanduser(item) for item in inputs]
-        elif isinstance(inputs, str | os.PathLike):
+        if isinstance(inputs, str | os.PathLike):
             location = os.fspath(inputs).removeprefix("file://")
-            matches = self._remote(location) if "://" in location else _local(location)
+            matches = set(self._remote(location) if "://" in location else _local(location))
+            # Ray extracts x.zip to x.json beside it, which would then be read twice.
+            matches -= {f"{m.removesuffix('.zip')}.json" for m in matches if m.endswith(".zip")}
             found = sorted(matches, key=_numeric_order)
+        elif isinstance(inputs, Iterable) and not isinstance(inputs, bytes):
+            found = [os.path.expanduser(item).removeprefix("file://") for item in inputs]
         else:
             raise ConfigError(f"inputs must be a path, a URL or a list, not {inputs!r}")
         if not found:
@@ -52,9 +53,9 @@ class Files:
                 yield from _members(copy.name, file)
 
     def _chunks(self, file: str) -> Iterator[bytes]:
-        if "://" not in file.removeprefix("file://"):
-            with open(file.removeprefix("file://"), "rb") as local:
-                yield from iter(partial(local.read, _CHUNK_BYTES), b"")
+        if "://" not in file:
+            with open(file, "rb") as local:
+                yield from iter(partial(local.read, CHUNK_BYTES), b"")
             return
         store, key = self._split(file)
         stream = find_stream(store, key)
@@ -81,10 +82,9 @@ class Files:
 
 
 def _in_folder(streams: list[Stream], folder: str) -> list[Stream]:
-    """The files directly in it or, if there are none, what writers made anywhere below it."""
     depth = len(re.findall("[^/]+", folder))
     direct = [s for s in streams if s.key.count("/") == depth and s.key.endswith(SUFFIXES)]
-    return direct or [s for s in streams if _matches(s.key, "**/output-*.json")]
+    return direct or [s for s in streams if _matches(s.key, _WRITTEN)]
 
 
 def _matches(key: str, pattern: str) -> bool:
@@ -102,11 +102,15 @@ def _local(location: str) -> list[str]:
     path = os.path.abspath(os.path.expanduser(location))
     if os.path.isfile(path):
         return [path]
-    patterns = [f"{glob.escape(path)}/*{s}" for s in SUFFIXES] if os.path.isdir(path) else [path]
-    found = {file for pattern in patterns for file in glob.glob(pattern, recursive=True)}
-    # Ray extracts x.zip to x.json beside it, which would then be read twice.
-    found -= {f"{file.removesuffix('.zip')}.json" for file in found if file.endswith(".zip")}
-    return list(filter(os.path.isfile, found))
+    if not os.path.isdir(path):
+        return _glob(path)
+    folder = glob.escape(path)
+    direct = [file for suffix in SUFFIXES for file in _glob(f"{folder}/*{suffix}")]
+    return direct or _glob(f"{folder}/{_WRITTEN}")
+
+
+def _glob(pattern: str) -> list[str]:
+    return list(filter(os.path.isfile, glob.glob(pattern, recursive=True)))
 
 
 def _numeric_order(name: str) -> tuple[str, str]:
@@ -118,7 +122,7 @@ def _members(path: str, where: str) -> Iterator[tuple[str, Iterable[bytes]]]:
     def chunks(member: zipfile.ZipInfo) -> Iterator[bytes]:
         try:
             with archive.open(member) as body:
-                yield from iter(partial(body.read, _CHUNK_BYTES), b"")
+                yield from iter(partial(body.read, CHUNK_BYTES), b"")
         except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
             raise DamagedError(f"{where} cannot be unzipped: {error}") from error
 

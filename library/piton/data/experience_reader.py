@@ -9,8 +9,9 @@ from typing import Any
 
 from piton.data import records
 from piton.data.batches import AnyBatch
-from piton.data.experience_files import Files, Location
+from piton.data.experience_files import Files
 from piton.data.records import OnError, Parser
+from piton.data.urls import Location
 from piton.errors import WaitTimeoutError
 from piton.run import Journal
 from piton.store import open_store

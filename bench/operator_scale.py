@@ -18,6 +18,8 @@ from piton_operator.builders.attempt import trial_pod
 from tests.operator.plane import ControlPlane, Namespace, Operator
 from tests.operator.samples import manifest, template
 
+RESYNC_SECONDS = 120
+
 
 def percentiles(seconds):
     cuts = statistics.quantiles(seconds, n=100, method="inclusive")
@@ -93,15 +95,31 @@ def peak_mib(operator):
     return int(re.search(r"VmHWM:\s+(\d+)", status)[1]) / 1024
 
 
+def metric(operator, name):
+    return float(re.search(rf"^{name} (\S+)", operator.metrics(), re.M)[1])
+
+
 def cpu_seconds(operator):
-    return float(re.search(r"^process_cpu_seconds_total (\S+)", operator.metrics(), re.M)[1])
+    return metric(operator, "process_cpu_seconds_total")
+
+
+def last_resync(operator):
+    return metric(operator, "piton_operator_last_resync_timestamp_seconds")
+
+
+def wait_for_resync_to_near(operator):
+    """Gives the time at which the next begins, which is two seconds away."""
+    while not (begins := last_resync(operator) + RESYNC_SECONDS) - time.time() > 2:
+        time.sleep(1)
+    time.sleep(max(0, begins - 2 - time.time()))
+    return begins
 
 
 def measure(count, options):
     with (
         tempfile.TemporaryDirectory() as directory,
         ControlPlane(directory) as plane,
-        Operator(plane) as operator,
+        Operator(plane, f"--resync-seconds={RESYNC_SECONDS}") as operator,
     ):
         ns = Namespace(plane)
         cpu = cpu_seconds(operator)
@@ -114,10 +132,14 @@ def measure(count, options):
         for job in ns.list("jobs"):
             ns.create("pods", trial_pod(job))
         wait_for_quiet(operator)
+        began = wait_for_resync_to_near(operator)
         cpu = cpu_seconds(operator)
         print(f"  webhook: {percentiles(webhook(plane, ns, operator, options.rounds))}")
         each = (cpu_seconds(operator) - cpu) / options.rounds
         print(f"    operator CPU for each: {each * 1000:.1f} ms; load {os.getloadavg()[0]:.1f}")
+        resync = last_resync(operator) - began
+        assert resync > 0, "the calls did not span a whole resync; raise --rounds"
+        print(f"    they spanned a resync of {resync:.1f} s")
         before = wait_for_quiet(operator)
         time.sleep(options.idle)
         print(f"  writes in {options.idle} idle seconds: {operator.writes() - before:.0f}")

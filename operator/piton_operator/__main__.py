@@ -63,7 +63,10 @@ async def operate(options: Options, sidecar: dict[str, Any]) -> None:
     try:
         sidecar["image"] = sidecar["image"] or await own_image(api)
         controller = Controller(api, options, SidecarDefaults(**sidecar))
-        gc.freeze()  # Full collections would otherwise walk every module, and stall the webhook.
+        # A full collection stalls the webhook. It need not walk the modules, and the short-lived
+        # objects of a listing's page must not bring one about.
+        gc.freeze()
+        gc.set_threshold(10_000)
         await controller.first_sync()
         log.info("Serving %s", ", ".join(options.namespaces) or "all namespaces")
         async with asyncio.TaskGroup() as tasks:

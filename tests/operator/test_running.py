@@ -143,9 +143,18 @@ def test_webhook_counts_nodes_from_the_owning_job_and_is_idempotent(ns):
     assert ns.create("pods", pod, dry_run=True)["spec"] == pod["spec"]
 
 
+def test_webhook_injects_the_training_job_that_was_applied_just_now(ns):
+    for run in ("first", "second", "third"):
+        ns.create("trainingjobs", manifest(attach={}, storage={"url": f"s3://training/{run}"}))
+        pod = ns.create("pods", labelled_pod(), dry_run=True)
+        assert f"s3://training/{run}" in environment(pod, "piton")["PITON_JOB"]
+        ns.delete("trainingjobs/gpt")
+        assert "none of that name" in refusal(ns, labelled_pod())
+
+
 @pytest.mark.parametrize("example", ["job", "deployment"])
 def test_pods_of_the_built_in_examples_are_admitted(ns, example):
-    ours, theirs = yaml.safe_load_all((ROOT / f"examples/attach/{example}.yaml").read_text())
+    ours, *_, theirs = yaml.safe_load_all((ROOT / f"examples/attach/{example}.yaml").read_text())
     ns.create("trainingjobs", ours)
     owner = ns.create(f"{example}s", theirs)
     pod = owner["spec"]["template"]

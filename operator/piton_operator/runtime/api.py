@@ -1,6 +1,5 @@
 """The few requests that the operator makes of the API server. kopf does the watching."""
 
-import asyncio
 import functools
 import json
 import os
@@ -15,7 +14,8 @@ from piton_operator import names
 from piton_operator.names import Object
 from piton_operator.runtime import metrics
 
-PAGE_SIZE = 50
+PAGE_SIZE = 10
+"""The webhook waits while a page is decoded."""
 LOGIN_SECONDS = 60
 TIMEOUT = aiohttp.ClientTimeout(total=30, sock_connect=5)
 
@@ -106,7 +106,6 @@ class Api:
             if not page["metadata"].get("continue"):
                 return
             params["continue"] = page["metadata"]["continue"]
-            await asyncio.sleep(0)
 
     async def create(self, kind: Kind, body: Object, **params: str) -> Object:
         path = kind.path(body["metadata"]["namespace"])

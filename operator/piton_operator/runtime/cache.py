@@ -4,7 +4,7 @@ It may lag or miss an event, so nothing irreversible rests on it alone.
 """
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from typing import NamedTuple
 
 from piton_operator import names
@@ -60,7 +60,8 @@ class Cache:
 
     def all(self, kind: Kind) -> Iterator[tuple[Key, Object]]:
         for key, group in self._objects[kind].items():
-            yield from ((key, body) for body in group.values())
+            for body in group.values():
+                yield key, body
 
     def training_job(self, key: Key) -> Object | None:
         return max(self.of(TRAINING_JOBS, key), key=_version, default=None)
@@ -75,6 +76,15 @@ class Cache:
         if uid not in group or _version(group[uid]) < _version(body):
             group[uid], self._keys[uid] = _slim(kind, body), key
             self._changed(key)
+
+    async def replace(self, kind: Kind, known: list[Object], listed: AsyncIterator[Object]) -> None:
+        """Take in a listing, and forget what was known before it began and is not in it."""
+        gone = {body["metadata"]["uid"] for body in known}
+        async for body in listed:
+            gone.discard(body["metadata"]["uid"])
+            self.put(kind, body)
+        for uid in gone:
+            self.forget(kind, uid)
 
     def forget(self, kind: Kind, uid: str) -> None:
         if key := self._keys.pop(uid, None):

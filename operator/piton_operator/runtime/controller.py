@@ -5,6 +5,7 @@ import logging
 from dataclasses import dataclass
 from pathlib import Path
 
+import kopf
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
@@ -16,6 +17,7 @@ from piton_operator.runtime.cache import KINDS, Cache
 from piton_operator.runtime.poller import Poller
 from piton_operator.runtime.queue import Queue
 from piton_operator.runtime.reconciler import Reconciler
+from piton_operator.runtime.webhook import Webhook
 
 log = logging.getLogger(__name__)
 
@@ -35,10 +37,11 @@ class Options:
 
 class Controller:
     def __init__(self, api: Api, options: Options, defaults: SidecarDefaults) -> None:
-        self.api, self.options, self.defaults = api, options, defaults
+        self._api, self.options = api, options
         self._queue = Queue()
         self.cache = Cache(self._queue.wake)
         self._poller = Poller(self.cache, self._queue.wake)
+        self._webhook = Webhook(api, defaults)
         webhook = options.webhook_certificates is not None
         self._reconciler = Reconciler(api, self.cache, self._poller, defaults, webhook=webhook)
 
@@ -52,6 +55,7 @@ class Controller:
         try:
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self._poller.run())
+                tasks.create_task(self._serve_webhook())
                 for _ in range(WORKERS):
                     tasks.create_task(self._queue.work(self._reconciler.reconcile))
                 while True:
@@ -75,17 +79,19 @@ class Controller:
         return True
 
     async def _relist(self, kind: Kind, namespace: str | None) -> None:
-        known = {
-            body["metadata"]["uid"]
-            for key, body in self.cache.all(kind)
-            if namespace in (None, key.namespace)
-        }
+        known = [body for key, body in self.cache.all(kind) if namespace in (None, key.namespace)]
         selector = "" if kind == TRAINING_JOBS else names.JOB_LABEL
-        async for body in self.api.list(kind, namespace, selector):
-            known.discard(body["metadata"]["uid"])
-            self.cache.put(kind, body)
-        for uid in known:
-            self.cache.forget(kind, uid)
+        await self.cache.replace(kind, known, self._api.list(kind, namespace, selector))
+
+    async def _serve_webhook(self) -> None:
+        if directory := self.options.webhook_certificates:
+            server = kopf.WebhookServer(
+                addr=self.options.address,
+                port=self.options.webhook_port,
+                certfile=directory / "tls.crt",
+                pkeyfile=directory / "tls.key",
+            )
+            await self._webhook.serve(server)
 
     async def _serve(self) -> web.AppRunner:
         async def health(_: web.Request) -> web.Response:

@@ -1,4 +1,4 @@
-"""kopf's side: watches that feed the cache, and the webhook.
+"""kopf's side: watches that feed the cache.
 
 Only event handlers are used. They keep no state on objects and add no finalizer, so a deletion
 never waits for the operator.
@@ -10,11 +10,9 @@ from typing import Any
 import kopf
 
 from piton_operator import names
-from piton_operator.runtime import metrics, webhook
-from piton_operator.runtime.api import EVENTS, PAGE_SIZE, PODS, TRAINING_JOBS, Kind, login
+from piton_operator.runtime.api import EVENTS, PAGE_SIZE, TRAINING_JOBS, Kind, login
 from piton_operator.runtime.cache import KINDS
 from piton_operator.runtime.controller import Controller, Options
-from piton_operator.spec import RefusedError
 
 WARNINGS = "type=Warning,reason!=Unhealthy,reason!=BackOff,reason!=FailedScheduling"
 
@@ -36,13 +34,6 @@ def make_settings(options: Options) -> kopf.OperatorSettings:
         if kind != TRAINING_JOBS:
             settings.watching.label_selectors[kind] = names.JOB_LABEL
     settings.watching.field_selectors[EVENTS] = WARNINGS
-    if directory := options.webhook_certificates:
-        settings.admission.server = kopf.WebhookServer(
-            addr=options.address,
-            port=options.webhook_port,
-            certfile=directory / "tls.crt",
-            pkeyfile=directory / "tls.key",
-        )
     return settings
 
 
@@ -60,8 +51,6 @@ def make_registry(controller: Controller) -> kopf.OperatorRegistry:
 
     for kind in KINDS:
         _watch(kind, controller, registry)
-    if controller.options.webhook_certificates:
-        _admit(controller, registry)
     return registry
 
 
@@ -73,17 +62,3 @@ def _watch(kind: Kind, controller: Controller, registry: kopf.OperatorRegistry) 
             controller.cache.forget(kind, event["object"]["metadata"]["uid"])
         else:
             controller.cache.put(kind, event["object"])
-
-
-def _admit(controller: Controller, registry: kopf.OperatorRegistry) -> None:
-    # The id is the path of the webhook's URL. With another, pods would pass unchanged.
-    @kopf.on.mutate(*PODS, id="attach", registry=registry)
-    async def attach(body: kopf.Body, patch: kopf.Patch, **_: Any) -> None:
-        try:
-            with metrics.WEBHOOK_SECONDS.time():
-                pod = await webhook.admit(
-                    dict(body), controller.api, controller.cache, controller.defaults
-                )
-        except RefusedError as error:
-            raise kopf.AdmissionError(str(error), code=403) from None
-        patch.fns.append(lambda original: original.update(pod))  # type: ignore[typeddict-item]

@@ -20,6 +20,8 @@ PATIENCE_SECONDS = 30
 POLLS_PER_SECOND = 100
 """Beyond this, every interval stretches."""
 MAX_IN_FLIGHT = 128
+PODS_PER_TURN = 50
+"""The webhook waits while so many are looked at."""
 
 
 class BadAnswerError(Exception):
@@ -65,26 +67,28 @@ class Poller:
             asyncio.TaskGroup() as tasks,
         ):
             while True:
-                for key, pod in self._due():
+                for key, pod in await self._due():
                     self._in_flight.add(pod.uid)
                     tasks.create_task(self._poll(session, key, pod))
                     await asyncio.sleep(0.001)
                 await asyncio.sleep(1)
 
-    def _due(self) -> list[tuple[Key, Pod]]:
-        pods = [(key, Pod(body)) for key, body in self._cache.all(PODS)]
-        pods = [(key, pod) for key, pod in pods if _is_serving(pod)]
-        serving = {pod.uid for _, pod in pods}
+    async def _due(self) -> list[tuple[Key, Pod]]:
+        serving: dict[str, tuple[Key, Pod, float]] = {}
+        for count, (key, body) in enumerate(list(self._cache.all(PODS)), 1):
+            if _is_serving(pod := Pod(body)):
+                serving[pod.uid] = key, pod, self._interval(pod)
+            if count % PODS_PER_TURN == 0:
+                await asyncio.sleep(0.001)
         for table in (self.reports, self.unreachable, self._asked, self._answered):
-            for uid in table.keys() - serving:
+            for uid in table.keys() - serving.keys():
                 del table[uid]
-        stretch = max(1, sum(1 / self._interval(pod) for _, pod in pods) / POLLS_PER_SECOND)
+        stretch = max(1, sum(1 / interval for *_, interval in serving.values()) / POLLS_PER_SECOND)
         now = time.monotonic()
         due = [
             (key, pod)
-            for key, pod in pods
-            if pod.uid not in self._in_flight
-            and now - self._asked.get(pod.uid, -1e9) >= self._interval(pod) * stretch
+            for uid, (key, pod, interval) in serving.items()
+            if uid not in self._in_flight and now - self._asked.get(uid, -1e9) >= interval * stretch
         ]
         due.sort(key=lambda item: self._asked.get(item[1].uid, 0))
         return due[: MAX_IN_FLIGHT - len(self._in_flight)]

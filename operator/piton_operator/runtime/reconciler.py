@@ -86,12 +86,8 @@ class Reconciler:
                 return
             for number in (attempt, attempt + 1):
                 await self._reread(JOBS, key, names.job_name(training_job, number))
-        known = {body["metadata"]["uid"] for body in self._cache.of(PODS, key)}
-        async for body in self._api.list(PODS, key.namespace, f"{names.JOB_LABEL}={key.name}"):
-            known.discard(body["metadata"]["uid"])
-            self._cache.put(PODS, body)
-        for uid in known:
-            self._cache.forget(PODS, uid)
+        listed = self._api.list(PODS, key.namespace, f"{names.JOB_LABEL}={key.name}")
+        await self._cache.replace(PODS, self._cache.of(PODS, key), listed)
 
     async def _reread(self, kind: Kind, key: Key, name: str) -> None:
         known = [b["metadata"] for b in self._cache.of(kind, key) if b["metadata"]["name"] == name]

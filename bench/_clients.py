@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 from tests.support import tool
 
 PITON, LIMIT = "piton", "no work"
+PROGRAM = Path(sys.executable).with_name("piton")
 NAMES = (PITON, "s5cmd", "mc", "rclone", "aws", LIMIT)
 
 _PEERS = {
@@ -66,7 +67,7 @@ def command(client, way, local, remote, *, large):
         return [sys.executable, "-S", Path(__file__).with_name("_no_work.py"), way, local, url]
     if name == PITON:
         words = ["push", local, url, "--marker", "DONE"] if way == "up" else ["restore", url, local]
-        return [Path(sys.executable).with_name("piton"), *words]
+        return [PROGRAM, *words]
     up, down, for_large, for_small = _PEERS[name]
     flags = (for_large if large else for_small) if client != name else "cp" * (name == "s5cmd")
     line = (up if way == "up" else down).format(

@@ -1,0 +1,158 @@
+"""What Piton costs besides moving bytes: its start, its rest, and how its work grows.
+
+`ready`: from starting `piton run` on a new run to its command's first line.
+`idle`: CPU beside 50,000 stored files.
+`growth`: ten times the bytes, files and commits.
+`age`: a commit after 10,000 others with retention on, in turns with one of a new run.
+"""
+
+import argparse
+import os
+import shutil
+import sys
+import tempfile
+import time
+from contextlib import contextmanager
+from itertools import count
+from pathlib import Path
+from statistics import median
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+from bench._clients import PITON
+from bench._site import Checkpoint, Site, await_commit, usage
+from piton.config import Checkpoints
+from piton.run import Journal
+from piton.store import Transfer
+from piton_sidecar.checkpoints.committer import Committer
+from piton_sidecar.checkpoints.ledger import Ledger
+from piton_sidecar.checkpoints.observer import Observer
+from piton_sidecar.checkpoints.station import Station
+from piton_sidecar.cli.workspace import local_holder
+from piton_sidecar.engine.control import Control
+from piton_sidecar.engine.holding import Holding
+from tests.support.servers import Minio
+
+REPEATS = 5
+IDLE_SECONDS = 240
+"""Long enough to take in a full scan, of which there are few beside so many files."""
+
+
+def spread(values, unit=1, digits=2):
+    low, middle, high = (f"{unit * each(values):.{digits}f}" for each in (min, median, max))
+    return f"{middle} ({low}-{high})"
+
+
+def ready(server, work, scale):
+    site, seconds = Site(server, None, work), []
+    for _ in range(3 * REPEATS):
+        with site.remote(PITON) as remote:
+            started = time.monotonic()
+            with site.beside_piton(remote):
+                seconds.append(time.monotonic() - started)
+    print(f"start to ready: {spread(seconds)} s")
+
+
+def idle(server, work, scale):
+    site, seconds = Site(server, None, work), IDLE_SECONDS * scale
+    checkpoint = Checkpoint(work / "saved", round(50_000 * scale), 1024)
+    with site.remote(PITON) as remote, site.beside_piton(remote) as piton:
+        checkpoint.folder.rename(site.target / checkpoint.folder.name)
+        await_commit(piton)
+        time.sleep(15)  # The pins are being removed, and the directory is looked at once more.
+        before = usage(piton.pid)
+        time.sleep(seconds)
+        after = usage(piton.pid)
+    share = (after["cpu"] - before["cpu"]) / seconds
+    print(f"idle beside {checkpoint.label}: {share:.2%} of a core; peak {after['memory']:.0f} MiB")
+
+
+def growth(server, work, scale):
+    site = Site(server, None, work)
+    sizes = [(2, round(mib * scale) << 20) for mib in (100, 1000)]
+    counts = [(round(files * scale), 16 << 10) for files in (1000, 10_000)]
+    for shape in (*sizes, *counts):
+        checkpoint, walls = Checkpoint(work / "saved", *shape), {"up": [], "down": []}
+        for _ in range(3):
+            with site.remote(PITON) as remote:
+                for way, seconds in walls.items():
+                    seconds.append(site.run(PITON, way, checkpoint, remote)["wall"])
+        print(
+            f"{checkpoint.label}: push {spread(walls['up'])} s, restore {spread(walls['down'])} s"
+        )
+        shutil.rmtree(checkpoint.root)
+    for keep in ({"last": 3}, None):
+        with committing(server, work, keep) as commit:
+            seconds = [commit()[0] for _ in range(round(1000 * scale))]
+        few = len(seconds) // 10
+        print(
+            f"keep {keep}: {few:,} commits {sum(seconds[:few]):.1f} s, "
+            f"{len(seconds):,} commits {sum(seconds):.1f} s"
+        )
+
+
+def age(server, work, scale):
+    commits = round(10_000 * scale)
+    with committing(server, work, {"last": 3}) as old, committing(server, work, {"last": 3}) as new:
+        for commit, number in ((old, commits), (new, 10)):
+            for _ in range(number):
+                commit()
+        turns = [(new(), old()) for _ in range(100)]
+    for number, samples in zip((10, commits), zip(*turns, strict=True), strict=True):
+        seconds, requests = zip(*samples, strict=True)
+        print(
+            f"a commit after {number:,}: {spread(seconds, 1000, 0)} ms, "
+            f"{median(requests):.0f} requests"
+        )
+
+
+@contextmanager
+def committing(server, work, keep):
+    """Yields what saves a small checkpoint and commits it, and gives the seconds and requests."""
+    home = Path(tempfile.mkdtemp(dir=work))
+    root, control, steps = home / "out", Control(patience=0), count(1)
+    store = server.store(f"s3://{server.make_bucket(f'age-{time.time_ns()}')}/run")
+    settings = Checkpoints(path=str(root), keep=keep, layout={"rules": {"marker": "DONE"}})
+    root.mkdir()
+    observer = Observer(root, settings, Ledger(home / "ledger.json", store.url))
+    holding = Holding(control, Journal(store), local_holder("bench", 30))
+    station = Station(observer, Transfer(store), home, control.board)
+    committer = Committer(control, station, holding.writer)
+
+    def commit():
+        step = next(steps)
+        (root / f"step-{step}").mkdir()
+        for name in ("weights.dat", "DONE"):
+            (root / f"step-{step}" / name).write_text(str(step))
+            # The sidecar would wait a tick of the clock for a file so young.
+            os.utime(root / f"step-{step}" / name, (time.time() - 1,) * 2)
+        shutil.rmtree(root / f"step-{step - 2}", ignore_errors=True)
+        started, requests = time.monotonic(), store.counters.requests
+        committer.drain(backfill=False)
+        if holding.writer.entry.newest.step != step:
+            sys.exit(f"step {step} was not committed")
+        return time.monotonic() - started, store.counters.requests - requests
+
+    yield commit
+    holding.release()
+
+
+def main():
+    parts = {part.__name__: part for part in (ready, idle, growth, age)}
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
+    parser.add_argument("--scale", type=float, default=1)
+    parser.add_argument("--directory", default="/dev/shm", help="with 8 GiB free at full scale")
+    options = parser.parse_args()
+    for name in options.parts:
+        with (
+            tempfile.TemporaryDirectory(prefix="piton-bench-", dir=options.directory) as work,
+            Minio(Path(work, "minio")) as server,
+        ):
+            parts[name](server, Path(work), options.scale)
+
+
+if __name__ == "__main__":
+    main()

@@ -18,8 +18,7 @@ def render(page: str) -> str:
     root = click.Context(cli.piton, info_name="piton")
     parts = [page[: page.index(MARK)] + MARK.strip(), "Before the command:", _table(root)]
     for name in cli.COMMANDS:
-        command = cli.piton.get_command(root, name)
-        assert command
+        command = cli.load(name)
         context = click.Context(command, root, name)
         text, _, examples = inspect.cleandoc(command.help or "").partition("\b\n")
         usage = " ".join([context.command_path, *command.collect_usage_pieces(context)])

@@ -17,7 +17,8 @@ def inert(text: str) -> str:
 class _Plain(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         level = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
-        lines = [f"{self.formatTime(record, '%H:%M:%S')} piton: {level}{record.getMessage()}"]
+        time = "" if hasattr(record, "fatal") else self.formatTime(record, "%H:%M:%S ")
+        lines = [f"{time}piton: {level}{record.getMessage()}"]
         if record.exc_info:
             lines += (f"  {line}" for line in self.formatException(record.exc_info).split("\n"))
         return "\n".join(map(inert, lines))
@@ -51,3 +52,8 @@ def configure(format: Literal["plain", "json"] = "plain") -> None:
     logging.basicConfig(handlers=[handler], level=logging.ERROR, force=True)
     for name in _OURS:
         logging.getLogger(name).setLevel(logging.INFO)
+
+
+def fatal(message: str) -> None:
+    """A command's last line. As plain text it has no time, like any other program's error."""
+    logging.getLogger("piton").error("%s", message, extra={"fatal": True})

@@ -7,6 +7,7 @@ from click.testing import CliRunner
 from minio.credentials import AssumeRoleProvider
 
 from piton.errors import StoreError
+from piton_sidecar.cli import kubectl
 from piton_sidecar.cli.doctor import command
 from tests.support import ROOT
 from tests.support.servers import free_port
@@ -68,6 +69,16 @@ def test_each_wrong_setting_is_pinned_on_its_own_check(s3_url, secure_minio, mon
         failed, _ = doctor(s3_url)
         assert list(failed) == [check]
         assert remedy in failed[check]
+
+
+def test_the_plugin_examines_the_jobs_own_endpoint(minio, s3_url, tmp_path, monkeypatch):
+    # Should the job's endpoint be lost, the default is a closed port, and not a cloud.
+    (tmp_path / "config").write_text(f"[default]\nendpoint_url = http://127.0.0.1:{free_port()}")
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
+    jobs = {"gpt": {"spec": {"storage": {"url": s3_url, "endpoint": minio.endpoint}}}}
+    monkeypatch.setattr(kubectl.Kubectl, "get", lambda self, kind, name, remedy: jobs[name])
+    result = CliRunner().invoke(kubectl.plugin, ["doctor", "tj/gpt"])
+    assert result.exit_code == 0, result.output
 
 
 def test_a_missing_fence_fails_and_a_wrong_clock_warns(proxy, s3_url):

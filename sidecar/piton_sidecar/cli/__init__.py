@@ -3,6 +3,8 @@
 import importlib
 import io
 import sys
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import click
 
@@ -27,19 +29,31 @@ COMMANDS = (
 )
 
 
-class _Commands(click.Group):
+class Commands(click.Group):
+    """Each is loaded only when it is used."""
+
+    def __init__(
+        self, *, names: Sequence[str], load: Callable[[str], click.Command], **settings: Any
+    ) -> None:
+        # The blanks are what click suggests for a misspelt name.
+        super().__init__(commands={name: click.Command(name) for name in names}, **settings)
+        self.context_settings["help_option_names"] = ["-h", "--help"]
+        self._load = load
+
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(COMMANDS)
+        return list(self.commands)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in COMMANDS:
-            return None
-        command: click.Command = importlib.import_module(f"{__name__}.{cmd_name}").command
-        command.name = cmd_name
-        return command
+        return self._load(cmd_name) if cmd_name in self.commands else None
 
 
-@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+def load(name: str) -> click.Command:
+    command: click.Command = importlib.import_module(f"{__name__}.{name}").command
+    command.name = name
+    return command
+
+
+@click.group(cls=Commands, names=COMMANDS, load=load)
 @click.version_option(package_name="piton-operator", prog_name="piton")
 @click.option(
     "--log-format",
@@ -63,6 +77,7 @@ def piton(log_format: str) -> None:
 def main(group: click.Group = piton, name: str = "piton") -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # A locale may lack a name's or a plot's signs.
         sys.stdout.reconfigure(errors="replace")
+    logs.configure()
     try:
         sys.exit(group.main(prog_name=name, standalone_mode=False))
     except click.ClickException as error:
@@ -71,5 +86,9 @@ def main(group: click.Group = piton, name: str = "piton") -> None:
     except click.Abort:
         sys.exit(exits.STOPPED)
     except (PitonError, OSError) as error:
-        click.echo(f"piton: error: {logs.inert(str(error))}", err=True)
+        logs.fatal(
+            f"{error.filename}: {error.strerror}"
+            if isinstance(error, OSError) and error.filename
+            else str(error)
+        )
         sys.exit(exits.status_for(error))

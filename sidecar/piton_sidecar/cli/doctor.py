@@ -64,9 +64,18 @@ def _examine(store: Store) -> Iterator[Finding]:
 
 
 def _connection(store: S3Store) -> Iterator[Finding]:
-    server = store.client.address.server
+    address = store.client.address
+    server = address.server
     # Unsigned, so that the network is judged apart from the credentials.
-    stranger = S3Store(store.url, credentials="anonymous", attempts=2, timeout=10)
+    stranger = S3Store(
+        store.url,
+        endpoint=address.endpoint,
+        region=address.region,
+        addressing=address.addressing,
+        credentials="anonymous",
+        attempts=2,
+        timeout=10,
+    )
     try:
         headers = stranger.client.call(Request("reach", "HEAD", handled=range(300, 500))).headers
     except Refusal as refusal:

@@ -19,7 +19,7 @@ import click
 
 from piton.config import Storage
 from piton.errors import ConfigError, UnavailableError
-from piton_sidecar import cli, logs
+from piton_sidecar import cli
 from piton_sidecar.cli.options import validated
 from piton_sidecar.contract import CREDENTIALS_VARIABLE
 
@@ -32,6 +32,7 @@ OPTIONS = (
     click.Option(["--own-credentials"], is_flag=True, help="Read no Secret."),
 )
 _CREDENTIALS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
+_KIND = re.compile(r"^(tj|trainingjobs?)(\.piton\.dev)?/", re.IGNORECASE)
 _SERVICE = re.compile(r"(?!localhost$)([a-z][a-z0-9-]*)(?:\.([a-z0-9-]+)\.svc(?:\..+)?)?")
 
 
@@ -84,6 +85,7 @@ class Kubectl:
 @contextmanager
 def reach(kubectl: Kubectl, job: str, endpoint: str | None, *, own: bool) -> Iterator[Storage]:
     """The job's storage settings, with the environment set up to use them."""
+    job = _KIND.sub("", job)
     found = kubectl.get("trainingjobs.piton.dev", job, "`kubectl get tj` lists the jobs")
     settings = found["spec"]["storage"]
     credentials = settings.pop("credentialsSecretRef", None)
@@ -107,30 +109,24 @@ def reach(kubectl: Kubectl, job: str, endpoint: str | None, *, own: bool) -> Ite
         yield validated(Storage, settings | {"endpoint": endpoint}, f"{job}: spec.storage")
 
 
-class _Commands(click.Group):
-    def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(COMMANDS)
+def _load(name: str) -> click.Command:
+    plain = cli.load(name)
 
-    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        plain = cli.piton.get_command(ctx, cmd_name) if cmd_name in COMMANDS else None
-        if plain is None:
-            return None
+    def callback(url: str, endpoint: str | None, own_credentials: bool, **rest: Any) -> Any:
+        flags = {key: rest.pop(key) for key in ("namespace", "context", "kubeconfig")}
+        context = click.get_current_context()
+        with reach(Kubectl(flags), url, endpoint, own=own_credentials) as storage:
+            context.obj = storage
+            return context.invoke(plain, url=storage.url, **rest)
 
-        def callback(url: str, endpoint: str | None, own_credentials: bool, **rest: Any) -> Any:
-            flags = {name: rest.pop(name) for name in ("namespace", "context", "kubeconfig")}
-            context = click.get_current_context()
-            with reach(Kubectl(flags), url, endpoint, own=own_credentials) as storage:
-                context.obj = storage
-                return context.invoke(plain, url=storage.url, **rest)
-
-        params = [copy.copy(param) for param in plain.params]
-        next(param for param in params if param.name == "url").metavar = "JOB"
-        params += OPTIONS
-        help_text = re.sub(r"piton (\w+) s3://\S+", r"kubectl piton \1 gpt", plain.help or "")
-        return click.Command(cmd_name, callback=callback, params=params, help=help_text)
+    params = [copy.copy(param) for param in plain.params]
+    next(param for param in params if param.name == "url").metavar = "JOB"
+    params += OPTIONS
+    help_text = re.sub(r"piton (\w+) s3://\S+", r"kubectl piton \1 gpt", plain.help or "")
+    return click.Command(name, callback=callback, params=params, help=help_text)
 
 
-@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(cls=cli.Commands, names=COMMANDS, load=_load)
 @click.version_option(package_name="piton-operator", prog_name="kubectl piton")
 def plugin() -> None:
     """Piton's commands for a TrainingJob, whose storage settings and Secret are read with kubectl.
@@ -139,7 +135,6 @@ def plugin() -> None:
     Example:
       kubectl piton ls gpt -n research
     """
-    logs.configure()
 
 
 def main() -> None:

@@ -2,6 +2,8 @@
 
 import codecs
 import json
+import os
+import runpy
 import shutil
 import signal
 import subprocess
@@ -10,6 +12,7 @@ from pathlib import Path
 
 import pytest
 import yaml
+from click.shell_completion import ShellComplete
 from click.testing import CliRunner
 
 import piton as library
@@ -17,7 +20,18 @@ from piton.errors import ConfigError
 from piton.store import open_store
 from piton_sidecar import cli
 from piton_sidecar.cli.jobfile import read_spec
-from tests.support.runs import PITON, contents, keys, piton, save, stored, weights, write
+from tests.support import ROOT
+from tests.support.runs import (
+    PITON,
+    contents,
+    keys,
+    newest_entry,
+    piton,
+    save,
+    stored,
+    weights,
+    write,
+)
 from tests.support.wait import until
 
 JOB = """\
@@ -99,26 +113,68 @@ def test_a_prefix_that_a_sync_loop_filled_is_adopted_without_its_torn_save(pushe
     synced = open_store(f"{s3_url}-synced")
     for path, data in sorted(contents(pushed / "out").items(), reverse=True):
         synced.put(path, data)
-    piton("adopt", synced.url, s3_url)
+    assert "`piton adopt`" in piton("ls", synced.url).stderr
+    assert piton("adopt", synced.url, s3_url).stderr.endswith(f"3 checkpoints to {s3_url}\n")
     assert stored(s3_url) == ["checkpoint-10", "checkpoint-20", "checkpoint-30"]
     assert len(keys(synced.url)) == len(contents(pushed / "out"))
 
 
-@pytest.mark.parametrize("command", ["push", "restore"])
-def test_ctrl_c_leaves_nothing_half_done(pushed, s3_url, proxy, out, command):
-    arguments = [pushed / "out", s3_url]
+@pytest.mark.parametrize("command", ["push", "restore", "adopt", "pull"])
+def test_ctrl_c_leaves_nothing_half_done(pushed, s3_url, proxy, out, command, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(out.parent))
+    arguments = [pushed / "out", s3_url] if command in ("push", "adopt") else [s3_url, out]
     if command == "restore":
-        piton("push", *arguments)
-        arguments = [s3_url, out]
+        piton("push", pushed / "out", s3_url)
+    elif command == "pull":
+        open_store(s3_url).put("samples/node-0/a/optimizer.pt", b"x")
+    before = keys(s3_url, "checkpoints/")
     hung = proxy.hang(key="optimizer.pt")
     with subprocess.Popen([*PITON, command, *arguments], stderr=subprocess.PIPE) as process:
         until(lambda: hung.hits)
         process.send_signal(signal.SIGINT)
         assert b"Traceback" not in process.communicate()[1]
     assert process.returncode == 130
-    assert json.loads(piton("status", s3_url, "--json").stdout)["state"] == "released"
+    assert command == "pull" or newest_entry(s3_url).state == "released"
+    assert keys(s3_url, "checkpoints/") == before
     assert len(stored(s3_url)) == (3 if command == "restore" else 0)
     assert contents(out.parent) == {}
+    assert command == "pull" or not out.exists()
+
+
+def test_pull_reports_as_json_and_fetches_only_what_is_missing(url, out):
+    write(Path(url), {"samples/node-0/a/old": b"x", "logs/node-0/a/new": b"abc"})
+    write(out, {"samples/node-0/a/old": b"x"})
+    report = json.loads(piton("pull", url, out, "--json").stdout)
+    assert report == {"files": 2, "fetched": 1, "bytes": 3}
+    assert contents(out) == contents(Path(url))
+
+
+def test_a_closed_pipe_ends_a_command_in_silence(run):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "wb") as closed:
+        done = subprocess.run([*PITON, "ls", run], stdout=closed, stderr=subprocess.PIPE)
+    assert (done.returncode, done.stderr) == (1, b"")
+
+
+def test_a_locale_without_the_plots_signs_still_gets_the_table(run):
+    listed = piton("ls", run, env=os.environ | {"PYTHONIOENCODING": "latin-1"})
+    assert listed.stdout.splitlines()[-1] == "eval_loss  3 ??? 2"
+
+
+def test_the_last_error_follows_the_log_format(url):
+    line = json.loads(piton("--log-format", "json", "restore", url, "", status=2).stderr)
+    assert line["level"] == "error"
+    assert line["message"].startswith("DIR is empty")
+
+
+def test_the_shell_completes_commands_layouts_and_directories():
+    shell = ShellComplete(cli.piton, {}, "piton", "_PITON_COMPLETE")
+    assert [each.value for each in shell.get_completions([], "pu")] == ["push", "pull"]
+    assert [each.value for each in shell.get_completions(["run", "--layout"], "hu")] == [
+        "huggingface"
+    ]
+    assert [each.type for each in shell.get_completions(["run", "--checkpoints"], "")] == ["dir"]
 
 
 @pytest.mark.parametrize(
@@ -192,6 +248,16 @@ def test_every_command_has_help_with_an_example():
             f"piton {name} "
             in CliRunner().invoke(cli.piton, [name, "--help"]).output.partition("Example")[2]
         )
+
+
+def test_no_summary_is_cut_off_in_the_list_of_commands():
+    assert "..." not in CliRunner().invoke(cli.piton, ["--help"]).output.partition("Commands:")[2]
+
+
+def test_the_reference_is_current():
+    script = runpy.run_path(ROOT / "scripts/render_cli_reference.py")
+    page = script["PAGE"].read_text()
+    assert page == script["render"](page), "run `make manifests`"
 
 
 def test_the_library_is_light_and_harmless_outside_piton():

@@ -38,7 +38,11 @@ def command(source: str, url: str, **flags: Any) -> None:
         raise ConfigError(f"{source} and {url} are nested; give the run a prefix of its own")
     persist = session.control.persist
     old = open_store(session.storage.model_copy(update={"url": source}))
-    total = persist("source", lambda: sum(info.size for info in old.list()))
+    total = (
+        0
+        if os.path.isfile(old.url)
+        else persist("source", lambda: sum(info.size for info in old.list()))
+    )
     with tempfile.TemporaryDirectory(prefix="piton-") as temporary:
         directory = Path(temporary, "adopted")
         with progress.shown("fetching", total=lambda: total):

@@ -38,7 +38,10 @@ def command(
     elif checkpoints:
         report.echo(*table(checkpoints, report.criterion(checkpoints, metric, mode)))
     else:
-        click.echo(f"{session.store.url} has no checkpoint", err=True)
+        store = session.store
+        foreign = not entry and session.control.persist("store", lambda: list(store.list(limit=1)))
+        hint = "; if its files came from a sync loop, `piton adopt` makes a run of them"
+        click.echo(f"{store.url} has no checkpoint{hint if foreign else ''}", err=True)
 
 
 def table(checkpoints: Sequence[Checkpoint], best: Best | None) -> list[str]:

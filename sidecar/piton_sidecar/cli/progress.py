@@ -18,6 +18,8 @@ FIRST_LINE_SECONDS = 2.0
 LINE_SECONDS = 10.0
 _PAUSE_SECONDS = 2.0
 """A shorter gap between two batches of files is part of one transfer."""
+_TELLING_BYTES = 1 << 20
+"""The small files finish first, and their rate says nothing of the time left."""
 
 
 class Reading(NamedTuple):
@@ -27,7 +29,7 @@ class Reading(NamedTuple):
 
     def __str__(self) -> str:
         text = f"{report.size(self.done)} of {report.size(self.total)}"
-        if rate := int(self.done / self.seconds):
+        if self.done >= _TELLING_BYTES and (rate := int(self.done / self.seconds)):
             left = report.duration((self.total - self.done) // rate)
             text += f", {report.size(rate)}/s, {left} left"
         return text

@@ -20,6 +20,7 @@ from piton_sidecar.cli import options, progress, report
 from piton_sidecar.cli.exits import NoCheckpointError
 from piton_sidecar.cli.session import Session
 from piton_sidecar.cli.workspace import refuse_store_inside
+from piton_sidecar.engine.control import StoppedError
 
 flags = options.together(options.layout, options.marker, options.unfenced, options.as_json)
 
@@ -73,7 +74,9 @@ class Push:
             added = _commit(self.session, observer, Path(work))
         if self._as_json:
             report.echo_json([report.describe(each, url) for each in added])
-        elif not added:
+        elif added:
+            click.echo(f"added {len(added)} checkpoint{'s' * (len(added) > 1)} to {url}", err=True)
+        else:
             click.echo(f"{url} already has these checkpoints", err=True)
 
 
@@ -86,7 +89,12 @@ def _commit(session: Session, observer: Observer, work: Path) -> list[Checkpoint
         view = observer.look()
         total = sum(save.size for save in view.saves if not save.unit.problems)
         total += sum(entry.size for entry in unstored(observer, view).values())
-        committer.drain(backfill=True)
+        try:
+            committer.drain(backfill=True)
+        except StoppedError:
+            committer.uploader.drop_draft()
+            committer.collect_garbage()
+            raise
         view = observer.look()
         for save in view.saves:
             message = f"{save.name} is not stored: {save.unit.problems[0]}"

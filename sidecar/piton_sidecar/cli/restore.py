@@ -48,6 +48,8 @@ def command(
       piton restore s3://training/gpt out
       piton restore s3://training/gpt out --checkpoint best --metric eval_loss
     """
+    if not directory:  # An unset shell variable, which would mean the current directory.
+        raise ConfigError("DIR is empty; give a directory, or . for this one")
     refuse_store_inside(url, directory)
     session = Session(url)
     entry = session.newest()

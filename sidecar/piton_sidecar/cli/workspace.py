@@ -14,6 +14,7 @@ from piton.config.base import overlap
 from piton.errors import ConfigError
 from piton.run import Holder
 from piton.run.lock import DEFAULT_LEASE, new_token
+from piton_sidecar.cli.options import validated
 from piton_sidecar.engine.site import read_json, write_json
 
 log = logging.getLogger("piton")
@@ -67,7 +68,7 @@ def _mount_id(path: Path) -> str:
 
 def local_holder(what: str, lease: float = DEFAULT_LEASE) -> Holder:
     name = f"piton {what} on {socket.gethostname()}, pid {os.getpid()}"
-    return Holder(name=name, token=new_token(), lease=lease)
+    return validated(Holder, {"name": name, "token": new_token(), "lease": lease})
 
 
 @contextmanager

@@ -84,8 +84,11 @@ def test_a_bad_ca_bundle_is_named(secure_url, tmp_path, text):
 
 
 def test_the_wrong_scheme_is_an_error_that_points_at_the_endpoint(secure_url, secure_minio, minio):
-    for endpoint in (f"http://127.0.0.1:{secure_minio.port}", f"https://127.0.0.1:{minio.port}"):
-        with pytest.raises(StoreError, match="endpoint"):
+    for endpoint, remedy in (
+        (f"http://127.0.0.1:{secure_minio.port}", "the right scheme"),
+        (f"https://127.0.0.1:{minio.port}", "use http://"),
+    ):
+        with pytest.raises(StoreError, match=remedy):
             S3Store(secure_url, endpoint=endpoint).get("k")
 
 
@@ -122,6 +125,10 @@ def test_a_redirect_gives_the_region_but_is_never_followed(proxy, s3_url):
     assert {request.key for request in proxy.requests} == {"run/k"}
 
 
-def test_importing_the_store_leaves_out_what_is_slow_to_import():
-    script = "import sys, piton.store; print({'minio', 'urllib3'} & set(sys.modules))"
+def test_a_start_leaves_out_what_is_slow_to_import(s3_url):
+    script = (
+        "import sys, piton.store, piton_sidecar.pod, piton_sidecar.roles.leader\n"
+        f"piton.store.open_store({s3_url!r}).put('k', b'')\n"
+        "print({'minio', 'urllib3', 'yaml', 'rich', 'prometheus_client'} & set(sys.modules))"
+    )
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"

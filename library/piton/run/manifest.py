@@ -109,8 +109,9 @@ class Manifest(Record):
 
     @model_validator(mode="after")
     def _is_a_tree(self) -> Self:
-        records = self.records()
-        if len(overlay([], records)) != len(records):
+        kinds = {unescape(item.path): item.kind for item in self.files}
+        folders = {parent for path in kinds for parent in parents(path)}
+        if len(kinds) != len(self.files) or any(kinds.get(f, "dir") != "dir" for f in folders):
             raise ValueError("a path is listed twice, or lies below a file or a link")
         return self
 

@@ -3,6 +3,7 @@
 import os
 import posixpath
 import re
+from itertools import accumulate
 
 import xxhash
 
@@ -20,7 +21,8 @@ ID_PATTERN = f"^{_ID.pattern}$"
 
 def escape(path: str) -> str:
     """A path as printable UTF-8, whatever bytes it has."""
-    path = re.sub(_ESCAPED, r"%25\1", path)
+    if "%" in path:
+        path = re.sub(_ESCAPED, r"%25\1", path)
     if path.isprintable() and "\\" not in path:
         return path
     return "".join(char if char.isprintable() and char != "\\" else _percent(char) for char in path)
@@ -31,6 +33,8 @@ def _percent(char: str) -> str:
 
 
 def unescape(text: str) -> str:
+    if "%" not in text:
+        return text
     raw = re.sub(_ESCAPED.encode(), lambda found: bytes([int(found[1], 16)]), text.encode())
     return raw.decode(errors="surrogateescape")
 
@@ -71,7 +75,7 @@ def link_stays_inside(path: str, target: str) -> bool:
 
 def parents(path: str) -> list[str]:
     """`a/b/c` gives `a` and `a/b`."""
-    return [path[:index] for index, char in enumerate(path) if char == "/"]
+    return list(accumulate(path.split("/")[:-1], "{}/{}".format))
 
 
 def make_id(epoch: int, counter: int, name: str) -> str:

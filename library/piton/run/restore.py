@@ -85,10 +85,10 @@ def fetch_files(transfer: Transfer, files: Sequence[FileRecord], directory: Path
         [Download(file.key, directory / file.path, file.content) for file in files if file.content]
     )
     for file in files:
-        path = directory / file.path
         if file.kind == "dir":
-            path.mkdir(parents=True, exist_ok=True)
+            (directory / file.path).mkdir(parents=True, exist_ok=True)
         elif file.target is not None:
+            path = directory / file.path
             path.parent.mkdir(parents=True, exist_ok=True)
             path.symlink_to(file.target)
     set_attributes(files, directory)
@@ -97,11 +97,11 @@ def fetch_files(transfer: Transfer, files: Sequence[FileRecord], directory: Path
 def set_attributes(files: Sequence[FileRecord], directory: Path, *, share: bool = False) -> None:
     """Frameworks rotate and resume by mtime. `share` lets any user change what is restored."""
     for file in sorted(files, key=lambda file: file.path, reverse=True):
-        path = directory / file.path
+        path = f"{directory}/{file.path}"
         os.utime(path, ns=(file.mtime_ns, file.mtime_ns), follow_symlinks=False)
         if file.kind != "link":
             extra = 0 if not share else 0o777 if file.kind == "dir" else 0o666
-            path.chmod(file.mode | extra)
+            os.chmod(path, file.mode | extra)
 
 
 def verify_files(transfer: Transfer, files: Sequence[FileRecord]) -> None:

@@ -43,7 +43,7 @@ class Pins:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.release()
+        shutil.rmtree(self._folder, ignore_errors=True)
 
     def add(self, content: bytes) -> Path:
         """A file of our own making, which lives as long as the pins."""
@@ -62,7 +62,7 @@ class Pins:
             if not self._is_as_surveyed(path, now) or (
                 now
                 and now.ctime_ns != ctime_ns
-                and self._is_as_surveyed(path, describe(self._root / path))
+                and self._is_as_surveyed(path, describe(f"{self._root}/{path}"))
             ):
                 raise self._changed(path)
 
@@ -71,7 +71,7 @@ class Pins:
         shutil.rmtree(self._folder, ignore_errors=True)
         after = dict(self._entries)
         for path in self._files:
-            now = describe(self._root / path)
+            now = describe(f"{self._root}/{path}")
             if now and self._is_as_surveyed(path, now):
                 after[path] = now
         return after
@@ -84,7 +84,7 @@ class Pins:
         for index, path in enumerate(self._files):
             self.sources[path] = self._folder / str(index)
             try:
-                os.link(self._root / path, self.sources[path], follow_symlinks=False)
+                os.link(f"{self._root}/{path}", self.sources[path], follow_symlinks=False)
             except OSError:  # Without a link, rotation can spoil this upload but not the bucket.
                 self.sources[path] = self._root / path
         for path in self._files:

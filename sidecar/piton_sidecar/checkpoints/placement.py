@@ -24,7 +24,7 @@ class Placement:
         self._work_dir = work_dir
         self._local = local
         self._staging = work_dir / "staging"
-        self._staged: dict[str, Path] = {}
+        self._staged: dict[str, str] = {}
         self._batches = 0
         self.aside: Path | None = None
         self.moved: list[str] = []
@@ -54,7 +54,7 @@ class Placement:
             fetch_files(transfer, missing, folder)
         except OSError as error:
             raise DiskError(f"cannot restore to {self._root}: {error}") from error
-        self._staged |= {file.path: folder / file.path for file in missing}
+        self._staged |= {file.path: f"{folder}/{file.path}" for file in missing}
 
     def install(self, files: Sequence[FileRecord], evict: Iterable[str], *, share: bool) -> None:
         """`evict` names local paths that the framework must not find. Pointers arrive last."""
@@ -71,8 +71,9 @@ class Placement:
                     (self._root / folder).chmod(0o777)
             for file in sorted(files, key=lambda file: file.pointer):
                 if file.path in self._staged:
-                    self._staged[file.path].rename(self._root / file.path)
-            set_attributes([f for f in files if not self._is_as_it_was(f)], self._root, share=share)
+                    os.rename(self._staged[file.path], f"{self._root}/{file.path}")
+            unset = [file for file in files if not self._has_attributes(file, share=share)]
+            set_attributes(unset, self._root, share=share)
         except OSError as error:
             raise DiskError(f"cannot restore to {self._root}: {error}") from error
         self.clear()
@@ -80,9 +81,11 @@ class Placement:
     def _kind(self, path: str) -> str | None:
         return self._local[path].kind if path in self._local else None
 
-    def _is_as_it_was(self, file: FileRecord) -> bool:
-        if file.kind == "dir" or file.path in self._staged:
+    def _has_attributes(self, file: FileRecord, *, share: bool) -> bool:
+        if file.kind == "dir":
             return False
+        if file.path in self._staged:
+            return not share
         old = self._local[file.path]
         # Setting the attributes brings back a ctime that another machine left in the future.
         same = (old.mtime_ns, old.mode) == (file.mtime_ns, file.mode)
@@ -115,5 +118,5 @@ def as_on_disk(root: Path, files: Iterable[FileRecord]) -> Tree:
     return {
         file.path: entry._replace(node=file.node)
         for file in files
-        if not file.pointer and (entry := describe(root / file.path))
+        if not file.pointer and (entry := describe(f"{root}/{file.path}"))
     }

@@ -1,5 +1,6 @@
 """The `piton` command. Each subcommand is a module, loaded only when it is used."""
 
+import gc
 import importlib
 import io
 import sys
@@ -48,7 +49,10 @@ class Commands(click.Group):
 
 
 def load(name: str) -> click.Command:
+    gc.disable()  # Modules are no garbage, and searching them takes a tenth of the start-up.
     command: click.Command = importlib.import_module(f"{__name__}.{name}").command
+    gc.freeze()
+    gc.enable()
     command.name = name
     return command
 

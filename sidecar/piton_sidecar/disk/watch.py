@@ -111,7 +111,7 @@ class Watcher:
         folders = {os.path.dirname(path) for path in paths} - {""}
         for path in (paths | folders) - PRIVATE_NAMES:
             try:
-                entry = describe(self.root / path)
+                entry = describe(f"{self.root}/{path}")
             except OSError:
                 self._scan(keep_if_equal=False)
                 return

@@ -16,13 +16,13 @@ _LIBC = ctypes.CDLL(None)
 _LOCAL = {0xEF53, 0x58465342, 0x9123683E, 0x01021994, 0x794C7630, 0x2FC12FC1, 0xF2F52010}
 
 
-def is_local(path: Path) -> bool:
+def is_local(path: str | Path) -> bool:
     """Whether this kernel sees every write to the file system."""
     result = (ctypes.c_long * 32)()
     return _LIBC.statfs(os.fsencode(path), result) == 0 and result[0] & 0xFFFFFFFF in _LOCAL
 
 
-def is_open_for_writing(path: Path) -> bool | None:
+def is_open_for_writing(path: str | Path) -> bool | None:
     """The kernel grants a read lease only if there is no writer. None: it cannot tell."""
     if not is_local(path):
         return None

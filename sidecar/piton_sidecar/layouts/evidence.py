@@ -28,7 +28,7 @@ _STATX = getattr(ctypes.CDLL(None), "statx", None)
 _AT_FDCWD, _AT_SYMLINK_NOFOLLOW, _STATX_BTIME = -100, 0x100, 0x800
 
 
-def birth_ns(path: Path) -> int | None:
+def birth_ns(path: str | Path) -> int | None:
     """Overwriting leaves it alone. `os.stat` does not report it on Linux."""
     result = ctypes.create_string_buffer(256)
     if not _STATX or _STATX(
@@ -118,11 +118,12 @@ class DiskEvidence:
             return Contents()
         if seen.contents is not None:
             return seen.contents
-        if is_open_for_writing(self._root / path):
+        file = f"{self._root}/{path}"
+        if is_open_for_writing(file):
             return Contents(OPEN)
-        contents = checks.examine(self._root / path)
+        contents = checks.examine(file)
         with suppress(OSError):  # Then it could not be examined either.
-            now = describe(self._root / path)
+            now = describe(file)
             if now is None or now.version != seen.entry.version:
                 return Contents(CHANGING)
         if not (contents.flaw or "").startswith("cannot read"):
@@ -150,7 +151,7 @@ class DiskEvidence:
             self._retire(path, entry)
         self._sightings[path] = _Sighting(entry, self._running_seconds)
         if path not in self._records:
-            born = None if entry.node else birth_ns(self._root / path)
+            born = None if entry.node else birth_ns(f"{self._root}/{path}")
             self._records[path] = _Record(
                 entry.mtime_ns, min(entry.mtime_ns, born or entry.mtime_ns)
             )

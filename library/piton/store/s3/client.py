@@ -133,9 +133,13 @@ class Client:
 
     def unreachable(self, request: Request, error: Exception) -> UnavailableError:
         cause = printable(getattr(error, "strerror", None) or str(error) or type(error).__name__)
+        plain = getattr(error, "reason", None) == "WRONG_VERSION_NUMBER"
+        remedy = (
+            "it does not speak TLS; use http://" if plain else "check the endpoint and the network"
+        )
         return UnavailableError(
             f"cannot {request.action} {self.url(request)}: no complete answer from "
-            f"{self.address.server.geturl()} ({cause}); check the endpoint and the network"
+            f"{self.address.server.geturl()} ({cause}); {remedy}"
         )
 
     def url(self, request: Request) -> str:

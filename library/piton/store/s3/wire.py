@@ -6,7 +6,7 @@ http.client reads headers with the email package, which nearly doubles the cost 
 import re
 from collections.abc import Mapping
 from http.client import BadStatusLine, HTTPException, RemoteDisconnected
-from io import BufferedIOBase
+from io import BufferedReader
 
 from piton.errors import ConfigError
 
@@ -26,7 +26,7 @@ def request_head(method: str, target: str, headers: Mapping[str, str]) -> bytes:
 class Response:
     """Raises HTTPException if it is malformed or cut short."""
 
-    def __init__(self, stream: BufferedIOBase, method: str) -> None:
+    def __init__(self, stream: BufferedReader, method: str) -> None:
         self._stream = stream
         self.status = 100
         while self.status < 200:
@@ -79,6 +79,13 @@ class Response:
             self._chunked = False
 
     def _fields(self) -> dict[str, str]:
+        head, end, _ = self._stream.peek().partition(b"\r\n\r\n")
+        lines = head.decode("latin-1").split("\r\n")
+        # Nearly always all the lines are here, and one read of them costs a third as much.
+        if end and lines[0] and len(lines) == head.count(b"\n") + 1 < _MAX_HEADERS:
+            self._stream.read(len(head) + len(end))
+            pairs = [line.partition(":") for line in lines]
+            return {name.lower(): value.strip() for name, _, value in pairs}
         fields: dict[str, str] = {}
         for _ in range(_MAX_HEADERS):
             name, colon, value = self._line().decode("latin-1").partition(":")

@@ -141,6 +141,13 @@ def test_ctrl_c_leaves_nothing_half_done(pushed, s3_url, proxy, out, command, mo
     assert command == "pull" or not out.exists()
 
 
+def test_a_command_under_nohup_outlives_a_hang_up(url, out):
+    flags = ["--store", url, "--checkpoints", out, "--", "sh", "-c", "kill -HUP $$ $PPID; echo on"]
+    done = subprocess.run(["nohup", *PITON, "run", *flags], capture_output=True)
+    assert (done.returncode, done.stdout) == (0, b"on\n")
+    assert newest_entry(url).state == "finished"
+
+
 def test_pull_reports_as_json_and_fetches_only_what_is_missing(url, out):
     write(Path(url), {"samples/node-0/a/old": b"x", "logs/node-0/a/new": b"abc"})
     write(out, {"samples/node-0/a/old": b"x"})

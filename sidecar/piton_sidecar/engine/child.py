@@ -44,7 +44,9 @@ class Supervisor:
     def run(self, command: Sequence[str], variables: Mapping[str, str]) -> int:
         """The command's status, as a shell gives it. Raises if its work is not stored."""
         for number in (*_ENDING, *_PASSING):
-            signal.signal(number, self._on_signal)
+            # Under nohup. With a handler here, the command would not inherit the ignoring.
+            if not (number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN):
+                signal.signal(number, self._on_signal)
         try:
             self._role.start()
             self._control.check()

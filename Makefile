@@ -18,7 +18,7 @@ export PATH := $(CURDIR)/.venv/bin:$(CURDIR)/.tools/bin:$(PATH)
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: help demo cluster-demo test lint test-frameworks cluster-up cluster-down bench \
-	manifests dist setup tools clean
+	manifests dist setup tools clean can-cluster
 
 help: ## List the targets
 	@awk -F':.*## ' '/^[a-z-]+:.*## / {printf "%-16s %s\n", $$1, $$2}' Makefile
@@ -27,7 +27,7 @@ demo: .venv/.base ## Kill a trainer in the middle of a save and resume it, with 
 	@$(FETCH) demo
 	@$(PY) examples/demo/demo.py
 
-cluster-demo: .venv/.test ## The same story on Kubernetes, through Helm and kubectl
+cluster-demo: can-cluster .venv/.test ## The same story on Kubernetes, through Helm and kubectl
 	@$(PY) -m tests.cluster run --install none bash examples/cluster-demo.sh
 
 test: setup ## Lint, then test; CLUSTER=bare needs no Docker
@@ -44,7 +44,7 @@ lint: .venv/.test tools ## Check style, types, imports, shell scripts and workfl
 test-frameworks: .venv/.test tools .work/frameworks/.done ## Test the layouts against the heavy frameworks
 	pytest -m frameworks
 
-cluster-up: .venv/.test ## Start a cluster with MinIO and Piton, or bring it up to date
+cluster-up: can-cluster .venv/.test ## Start a cluster with MinIO and Piton, or bring it up to date
 	@$(PY) -m tests.cluster up
 
 cluster-down: .venv/.base ## Delete that cluster
@@ -55,9 +55,10 @@ bench: .venv/.test tools .work/ray/.done .work/bench-datasets/.done ## Run the b
 	@set -e; for file in $(or $(BENCH),$(filter-out bench/_%,$(wildcard bench/*.py))); do \
 		echo "== $$file"; PYTHONPATH=. $(PY) $$file; done
 
-manifests: .venv/.test ## Regenerate the CRD and manifests/ from the model and the chart
+manifests: .venv/.test ## Regenerate the CRD, manifests/ and the references in docs/
 	@$(FETCH) clients
 	$(PY) scripts/render_manifests.py
+	$(PY) scripts/render_cli_reference.py
 
 dist: .venv/.base ## Build the wheel and the chart into dist/
 	@$(FETCH) clients
@@ -74,6 +75,10 @@ clean: ## Remove all that the targets fetched and built
 	test ! -e .work/cluster || $(PY) -m tests.cluster down
 	rm -rf .venv .tools .work build dist
 
+# Comes first, so that nobody waits for PyTorch to install only to hear that Docker is missing.
+can-cluster: .venv/.base
+	@$(PY) -m tests.cluster available
+
 $(PY):
 	@$(PYTHON) -c 'import sys; sys.version_info < (3, 11) and sys.exit("Piton needs Python 3.11 or later; name one, as in: make PYTHON=python3.11")'
 	@$(PYTHON) -m venv .venv
@@ -84,7 +89,7 @@ $(PY):
 	@touch $@
 
 .venv/.test: .venv/.base
-	@echo "Installing the tests' dependencies into .venv"
+	@echo "Installing PyTorch and the tests' other dependencies into .venv"
 	@$(PY) $(PIP) --no-deps $(PINS:%=-r %)
 	@$(call install-torch,$(PY))
 	@touch $@

@@ -11,7 +11,7 @@ export OMP_NUM_THREADS=1
 QUICK=" and not slow"
 [[ -z ${SLOW:-} ]] || QUICK=""
 
-if cluster available; then
+if cluster available 2>/dev/null; then
   # The images build while the other tests run. A cluster that was already up stays up.
   [[ -e .work/cluster ]] || trap 'wait; cluster down' EXIT
   mkdir -p .work

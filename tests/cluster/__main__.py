@@ -8,7 +8,7 @@ import click
 
 from tests.cluster.harness import backends, install
 from tests.cluster.harness.cluster import Cluster
-from tests.cluster.harness.shell import KUBECONFIG, ClusterError, environment, lock
+from tests.cluster.harness.shell import KUBECONFIG, ROOT, ClusterError, environment, lock
 
 install_option = click.option(
     "--install",
@@ -25,18 +25,11 @@ def main():
 
 
 def bring_up(method):
-    """The cluster, and the image of the sources as they are now."""
+    """Returns the image of the sources as they are now."""
     with lock("cluster"):
-        cluster = Cluster.existing()
-        if not cluster:
-            backend = backends.choose()
-            if not backend:
-                raise ClusterError(backends.NO_BACKEND)
-            click.echo(f"Creating a {backend.name} cluster", err=True)
-            cluster = Cluster.create(backend)
-    click.echo("Building and loading the images that changed", err=True)
+        cluster = Cluster.existing() or Cluster.create(backends.choose())
     method = method or install.current().get("method", "helm")
-    return cluster, cluster.update(None if method == "none" else method)
+    return cluster.update(None if method == "none" else method)
 
 
 def tear_down():
@@ -49,8 +42,12 @@ def tear_down():
 @install_option
 def up(method):
     """Create the cluster, or bring its images and Piton up to date."""
-    _, image = bring_up(method)
-    click.echo(f"{image} is loaded. To use the cluster: export KUBECONFIG={KUBECONFIG}")
+    bring_up(method)
+    click.echo(
+        "The cluster is up. To use it:\n"
+        "  export PATH=$PWD/.venv/bin:$PWD/.tools/bin:$PATH"
+        f" KUBECONFIG=$PWD/{KUBECONFIG.relative_to(ROOT)}"
+    )
 
 
 @main.command()
@@ -61,8 +58,9 @@ def down():
 
 @main.command()
 def available():
-    """Succeed if a cluster is up or can be created."""
-    sys.exit(0 if Cluster.existing() or backends.choose() else 1)
+    """Succeed if a cluster is up or can be created, and otherwise say why not."""
+    if not Cluster.existing():
+        backends.choose()
 
 
 @main.command(context_settings={"allow_interspersed_args": False})
@@ -76,7 +74,7 @@ def run(method, command):
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     borrowed = Cluster.existing()
     try:
-        _, image = bring_up(method)
+        image = bring_up(method)
         sys.exit(subprocess.call(command, env={**environment(), "PITON_IMAGE": image}))
     finally:
         if not borrowed:

@@ -5,11 +5,11 @@ from pathlib import Path
 
 import pytest
 
-from tests.cluster.harness.backends import NO_BACKEND, choose
+from tests.cluster.harness.backends import choose
 from tests.cluster.harness.cluster import Cluster
 from tests.cluster.harness.link import Link
 from tests.cluster.harness.namespace import Namespace
-from tests.cluster.harness.shell import lock
+from tests.cluster.harness.shell import ClusterError, lock
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -36,7 +36,11 @@ def pytest_runtest_makereport(item, call):
 def cluster():
     existing = Cluster.existing()
     if not existing:
-        reason = "no cluster is up; run `make cluster-up`" if choose() else NO_BACKEND
+        try:
+            choose()
+            reason = "no cluster is up; run `make cluster-up`"
+        except ClusterError as error:
+            reason = str(error)
         # Whoever names a back end expects these tests to run.
         (pytest.fail if os.environ.get("CLUSTER") else pytest.skip)(reason)
     return existing
@@ -62,3 +66,9 @@ def ns(cluster, _turn):
 @pytest.fixture
 def link(ns):
     return Link(ns)
+
+
+@pytest.fixture
+def webhook(cluster):
+    if cluster.installed_by != "helm":
+        pytest.skip("manifests/ has no webhook")

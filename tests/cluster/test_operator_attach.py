@@ -5,12 +5,7 @@ import pytest
 from tests.cluster.trainers import release, toy
 
 LABELS = {"piton.dev/attach": "job"}
-
-
-@pytest.fixture(autouse=True)
-def _webhook(cluster):
-    if cluster.installed_by != "helm":
-        pytest.skip("manifests/ has no webhook")
+pytestmark = pytest.mark.usefixtures("webhook")
 
 
 def labelled(template, labels=LABELS):

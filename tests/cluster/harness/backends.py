@@ -19,10 +19,12 @@ from tests.cluster.harness.shell import (
     ClusterError,
     fetch_tools,
     run,
+    say,
 )
 
 STORE_NODE_PORT = 30900
 PYTHON_VERSION = f"{sys.version_info.major}.{sys.version_info.minor}"
+SILENT = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
 
 
 class Kind:
@@ -30,6 +32,14 @@ class Kind:
     cluster = f"piton-{zlib.crc32(bytes(ROOT)):x}"
     # The trainer's image takes compiled packages from this interpreter's environment.
     base = f"python:{PYTHON_VERSION}-slim"
+
+    def obstacle(self):
+        if not shutil.which("docker") or subprocess.call(["docker", "info"], **SILENT):
+            return (
+                "no Docker engine answers `docker info`, and kind needs one;"
+                " start Docker, or as root on Debian add CLUSTER=bare to the make command"
+            )
+        return None
 
     def prepare(self):
         fetch_tools("demo", "clients", "kind")
@@ -78,19 +88,22 @@ class Bare:
         *("iptables", "mmdebstrap", "openssl", "procps", "runc", "socat"),
     )
 
-    def prepare(self):
+    def obstacle(self):
         if os.geteuid() or not shutil.which("apt-get"):
-            raise ClusterError("CLUSTER=bare needs root on Debian; elsewhere start Docker for kind")
+            return "CLUSTER=bare needs root on Debian; elsewhere start Docker for kind"
         if not Path("/sys/fs/cgroup/memory").is_dir():
-            raise ClusterError(
-                "CLUSTER=bare needs cgroup v1; on this machine start Docker for kind"
-            )
+            return "CLUSTER=bare needs cgroup v1; on this machine start Docker for kind"
+        return None
+
+    def prepare(self):
         states = run("dpkg-query", "-Wf", "${db:Status-Status}\n", *self.packages, check=False)
         if set(states.splitlines()) != {"installed"}:
+            say(f"Installing with apt: {' '.join(self.packages)}")
             run("apt-get", "update")
             run("apt-get", "install", "--yes", "--no-install-recommends", *self.packages)
         fetch_tools("demo", "clients", "bare")
         if self.pause not in run(*self.buildah, "images", "--format={{.Name}}:{{.Tag}}"):
+            say("Making a base image from Debian's packages, once for this checkout")
             self._make_base_images()
 
     def _make_base_images(self):
@@ -137,16 +150,13 @@ class Bare:
 
 
 BACKENDS = {backend.name: backend for backend in (Kind(), Bare())}
-NO_BACKEND = "no Docker engine runs for kind; as root on Debian, CLUSTER=bare needs none"
 
 
 def choose():
-    """The back end that CLUSTER names; by default kind, if it can run."""
-    if name := os.environ.get("CLUSTER"):
-        if name not in BACKENDS:
-            raise ClusterError(f"CLUSTER is {name!r}; set it to kind or bare")
-        return BACKENDS[name]
-    if not shutil.which("docker"):
-        return None
-    engine = subprocess.run(["docker", "info"], capture_output=True)
-    return None if engine.returncode else BACKENDS["kind"]
+    """The back end that CLUSTER names, by default kind. Raises if it cannot run here."""
+    name = os.environ.get("CLUSTER") or "kind"
+    if name not in BACKENDS:
+        raise ClusterError(f"CLUSTER is {name!r}; set it to kind or bare")
+    if obstacle := BACKENDS[name].obstacle():
+        raise ClusterError(obstacle)
+    return BACKENDS[name]

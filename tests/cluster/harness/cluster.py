@@ -11,7 +11,7 @@ from piton.store import Credentials, S3Store
 from tests.cluster.harness import images, install
 from tests.cluster.harness.api import Api
 from tests.cluster.harness.backends import BACKENDS, STORE_NODE_PORT
-from tests.cluster.harness.shell import STATE, lock, run
+from tests.cluster.harness.shell import STATE, lock, run, say
 from tests.support.wait import until
 
 RECORD = STATE / "cluster.json"
@@ -45,6 +45,7 @@ class Cluster:
         # Recorded first, so that a cluster that fails to start can still be deleted.
         STATE.mkdir(mode=0o700, exist_ok=True)
         RECORD.write_text(json.dumps({"backend": backend.name, "store_port": store_port}))
+        say(f"Starting a {backend.name} cluster")
         backend.create(api_port, store_port)
         return cls.existing()
 

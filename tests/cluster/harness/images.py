@@ -1,4 +1,4 @@
-"""The three images that tests run. Each is built again only when its sources change."""
+"""The images that tests run. Each is built again only when its sources change."""
 
 import hashlib
 import os
@@ -9,11 +9,12 @@ from pathlib import Path
 
 from packaging.requirements import Requirement
 
-from tests.cluster.harness.shell import HERE, ROOT, STATE, TOOLS, WORK, lock
+from tests.cluster.harness.shell import HERE, ROOT, STATE, TOOLS, WORK, lock, say
 
 PITON = "localhost/piton"
 MINIO = "localhost/piton-minio:dev"
 TRAINER = "localhost/piton-trainer:dev"
+ROLLOUTS = "localhost/piton-rollouts:dev"
 
 PITON_SOURCES = (
     *("Dockerfile", "pyproject.toml", "requirements/image.txt"),
@@ -36,6 +37,7 @@ def _provide(backend, tag, version, build):
     stamp = STATE / f"{tag.removeprefix('localhost/')}.loaded"
     with lock(f"image-{tag.removeprefix('localhost/').partition(':')[0]}"):
         if not stamp.exists() or stamp.read_text() != version:
+            say(f"Building and loading the image {tag}")
             build()
             backend.load(tag)
             stamp.write_text(version)
@@ -53,6 +55,12 @@ def minio(backend):
     context = (TOOLS / "minio").resolve().parent
     version = f"{digest(dockerfile)} {context}"
     return _provide(backend, MINIO, version, lambda: backend.build(MINIO, dockerfile, context))
+
+
+def rollouts(backend):
+    example = ROOT / "examples" / "rollouts"
+    version, dockerfile = digest(example, *PITON_SOURCES), example / "Dockerfile"
+    return _provide(backend, ROLLOUTS, version, lambda: backend.build(ROLLOUTS, dockerfile, ROOT))
 
 
 def trainer(backend):

@@ -4,7 +4,7 @@ import json
 import os
 
 from tests.cluster.harness.images import digest
-from tests.cluster.harness.shell import ROOT, STATE, lock, run
+from tests.cluster.harness.shell import ROOT, STATE, lock, run, say
 
 METHODS = ("helm", "manifests")
 NAMESPACE = "piton-system"
@@ -25,6 +25,7 @@ def ensure(method, image):
         if before.get("method", method) != method:
             with lock("tests"):
                 _uninstall(before["method"])
+        say(f"Installing Piton ({method})")
         (_by_helm if method == "helm" else _from_manifests)(*image.split(":"))
         run("kubectl", "rollout", "status", "deployment", "-n", NAMESPACE, "--timeout=5m")
         RECORD.write_text(json.dumps(wanted))

@@ -43,7 +43,12 @@ def run(*command, stdin="", check=True):
     return done.stdout
 
 
+def say(step):
+    print(f"{step}\n", end="", file=sys.stderr)  # One write, since threads build at once.
+
+
 def fetch_tools(*groups):
+    say("Fetching the cluster's programs into .tools")
     run(sys.executable, ROOT / "scripts" / "fetch_tools.py", *groups)
 
 

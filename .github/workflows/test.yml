@@ -22,3 +22,4 @@ jobs:
           cache-dependency-path: requirements/*.txt
       - run: make demo
       - run: make test CLUSTER=kind SLOW=1
+      - run: make cluster-demo

@@ -10,6 +10,15 @@ spec:
     credentialsSecretRef: {name: s3}
   checkpoints: {path: /checkpoints}
 ---
+# For torchrun, not for Piton: it gives node 0 the name gpt-0.gpt.
+apiVersion: v1
+kind: Service
+metadata: {name: gpt}
+spec:
+  clusterIP: None
+  publishNotReadyAddresses: true
+  selector: {batch.kubernetes.io/job-name: gpt}
+---
 apiVersion: batch/v1
 kind: Job
 metadata: {name: gpt}
@@ -23,7 +32,6 @@ spec:
       labels: {piton.dev/attach: gpt}
     spec:
       restartPolicy: Never
-      # Needs a headless Service named gpt, with publishNotReadyAddresses, that selects these pods.
       subdomain: gpt
       containers:
         - name: trainer

@@ -32,6 +32,7 @@ spec:
                 metadata:
                   labels: {piton.dev/attach: gpt}
                 spec:
+                  restartPolicy: Never
                   containers:
                     - {name: node, image: my-trainer:latest}
 ---

@@ -5,9 +5,12 @@ import os
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
+import yaml
 
+from piton_operator.spec import read_spec
 from piton_sidecar.cli import COMMANDS
 from tests.support import ROOT
 
@@ -46,6 +49,34 @@ def test_the_public_names_are_those_that_are_listed(name, listed):
     public = getattr(module, "__all__", None) or [n for n in vars(module) if n[0] != "_"]
     assert sorted(public) == re.findall(r"`(\w+)`", listed)
     assert all(hasattr(module, each) for each in public)
+
+
+def test_every_make_target_in_the_docs_exists():
+    targets = re.findall(r"^([a-z-]+):.*## ", (ROOT / "Makefile").read_text(), re.M)
+    named = re.findall(r"(?:^|`)make ([a-z-]+)", "\n".join(map(Path.read_text, PAGES)), re.M)
+    assert "cluster-demo" in named
+    assert set(named) - set(targets) == set()
+
+
+@pytest.mark.parametrize("name", ["operations.md", "failure-modes.md"])
+def test_every_reason_and_alert_is_in_the_code(name):
+    patterns = ("library/**/*.py", "sidecar/**/*.py", "operator/**/*.py", "charts/**/alerts.yaml")
+    code = "".join(file.read_text() for pattern in patterns for file in ROOT.glob(pattern))
+    reasons = re.findall(r"`((?:[A-Z]+[a-z]+)+)`", (ROOT / "docs" / name).read_text())
+    assert len(reasons) > 10
+    assert [reason for reason in reasons if reason not in code] == []
+
+
+def test_the_readmes_job_is_valid():
+    (text,) = re.findall(r"```yaml\n(.*?)```", README, re.S)
+    assert read_spec(yaml.safe_load(text)).checkpoints.keep.last == 3
+
+
+@pytest.mark.slow
+def test_the_demo_ends_with_identical_weights():
+    output = subprocess.check_output([sys.executable, ROOT / "examples/demo/demo.py"], text=True)
+    assert "resumed at step" in output
+    assert output.endswith("They are identical.\n")
 
 
 def test_the_readmes_commands_train_list_and_restore(tmp_path):

@@ -1,6 +1,7 @@
 """What users install, away from this checkout and its environment."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import pytest
 
 from tests.support import ROOT
 
+README = (ROOT / "README.md").read_text()
 SOURCES = ("library", "sidecar", "operator")
 PINS = [f"--constraint={ROOT}/requirements/{name}.txt" for name in ("image", "test")]
 TRAINER = """
@@ -81,17 +83,35 @@ def test_wheel_holds_every_file_of_the_packages(wheel, source):
     assert "piton/py.typed" in expected
 
 
-def test_wheel_without_extras_runs_and_resumes_a_trainer(wheel, s3_url, tmp_path):
-    programs = install(wheel, tmp_path)
+@pytest.mark.parametrize(
+    ("origin", "extras"),
+    [
+        ("wheel", ""),
+        pytest.param("wheel", "[operator,data]", marks=pytest.mark.slow),
+        pytest.param("git", "", marks=pytest.mark.slow),
+        pytest.param("git", "[operator,data]", marks=pytest.mark.slow),
+    ],
+)
+def test_install_runs_and_resumes_a_trainer(origin, extras, wheel, source, s3_url, tmp_path):
+    # Older releases of pip refuse a git URL with no host.
+    url = wheel.as_uri() if origin == "wheel" else f"git+file://localhost{source}"
 
-    assert not list(tmp_path.glob("venv/lib/*/site-packages/numpy"))
+    programs = install(f"piton-operator{extras} @ {url}", tmp_path)
+
+    if extras:
+        run(programs / "python", "-c", "import piton.data, piton_operator.__main__", cwd=tmp_path)
+    else:
+        installed = {path.name for path in tmp_path.glob("venv/lib/*/site-packages/*")}
+        assert installed & {"piton", "numpy", "kopf"} == {"piton"}
+    assert "TrainingJob" in run(programs / "kubectl-piton", "--help", cwd=tmp_path)
     assert_resumes(programs, s3_url, tmp_path)
 
 
 @pytest.mark.slow
-def test_git_url_with_extras_runs_and_resumes_a_trainer(source, s3_url, tmp_path):
-    # Older releases of pip refuse a URL with no host.
-    programs = install(f"piton-operator[operator,data] @ git+file://localhost{source}", tmp_path)
+def test_the_readmes_install_command_gives_piton_and_numpy(source, tmp_path):
+    (script,) = re.findall(r"```sh\n(python3 -m venv .*?)```", README, re.S)
+    clone = shutil.copytree(source, tmp_path / "clone")
 
-    run(programs / "python", "-c", "import piton.data, piton_operator.__main__", cwd=tmp_path)
-    assert_resumes(programs, s3_url, tmp_path)
+    output = run("sh", "-ec", f"{script} command -v piton; python -c 'import numpy'", cwd=clone)
+
+    assert output.endswith(f"{clone}/.venv/bin/piton\n")

@@ -24,8 +24,9 @@ def table(results):
         for client, samples in clients.items():
             walls = [sample["wall"] for sample in samples]
             share = f"{middle(samples, 'share'):.1%}" if "share" in samples[0] else ""
+            spread = f"{min(walls):.2f}-{max(walls):.2f}" if walls[1:] else "one run"
             lines.append(
-                f"| {row} | {client} | {median(walls):.2f} ({min(walls):.2f}-{max(walls):.2f}) "
+                f"| {row} | {client} | {median(walls):.2f} ({spread}) "
                 f"| {middle(samples, 'cpu'):.2f} | {middle(samples, 'memory'):.0f} | {share} |"
             )
     return "\n".join(lines)

@@ -18,6 +18,8 @@ from bench._link import BYTES_PER_SECOND
 from piton.store import Body
 from piton.store.s3.client import Request
 
+filecmp.BUFSIZE = 2**20
+
 
 class Checkpoint:
     def __init__(self, root, count, size):

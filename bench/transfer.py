@@ -71,11 +71,23 @@ def on_link(name, options, clients, checkpoints, work):
                 continue
             extras = link and row == "large" and PITON in clients
             players = clients if row in options.rows else [PITON] * bool(extras)
+            first = defaultdict(dict)
             for repeat in range(options.repeats):
                 for client in random.Random(repeat).sample(players, len(players)):
                     for label, sample in turn(site, client, row, checkpoint, options.rows):
                         print(f"{name}: {label}: {client} {sample['wall']:.2f} s", file=sys.stderr)
+                        first[label].setdefault(client, sample["wall"])
                         yield f"{label}, {name}", client, sample
+                if options.finalists:
+                    players = finalists(first, players, options.finalists)
+
+
+def finalists(walls, players, count):
+    """Piton, the limit, and the peers that were fastest in some direction."""
+    kept = {PITON, LIMIT}
+    for by_client in walls.values():
+        kept.update(sorted(by_client.keys() - {PITON, LIMIT}, key=by_client.get)[:count])
+    return [client for client in players if client in kept]
 
 
 def installed(name):
@@ -92,6 +104,9 @@ def arguments():
     )
     parser.add_argument("--scale", type=float, default=1, help="of large sizes and small counts")
     parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument(
+        "--finalists", type=int, help="repeat only this many of the fastest peers of each row"
+    )
     for flag, choices in (("--rows", ROWS), ("--links", LINKS), ("--clients", _clients.NAMES)):
         parser.add_argument(flag, nargs="+", choices=choices, default=choices)
     parser.add_argument("--directory", default="/dev/shm", help="with 10 GiB free at full scale")

@@ -11,10 +11,12 @@ import xxhash
 
 from piton.errors import ChangedError, DamagedError, DiskError
 from piton.store.base import ObjectInfo, Store
-from piton.store.body import CHUNK
 from piton.store.cancel import current_scope
 from piton.store.content import Content, Download, part_size_for, part_sizes
 from piton.store.workers import Task
+
+_BUFFER = 512 * 1024
+"""Each one that is filled costs a turn at the interpreter's lock. 64 streams hold 32 MiB."""
 
 Chunks = Generator[memoryview, None, None]
 """Each view is valid until the next is asked for."""
@@ -38,7 +40,7 @@ def _read(
     left = min(part_size, total - start)
     # The last part is read to the object's end, which shows one that is too long.
     length = None if start + left == total else left
-    buffer, scope = memoryview(bytearray(min(CHUNK, left + 1))), current_scope()
+    buffer, scope = memoryview(bytearray(min(_BUFFER, left + 1))), current_scope()
     with store.open(key, start=start, length=length, etag=etag) as stream:
         while count := stream.readinto(buffer):
             scope.check()
@@ -88,7 +90,8 @@ class Receiving:
             descriptor = self._open(path)
             try:
                 while view is not None:
-                    written = os.pwrite(descriptor, view, offset)
+                    with self._lock:  # The kernel's own lock on the file would spin.
+                        written = os.pwrite(descriptor, view, offset)
                     offset += written
                     view = view[written:] or next(chunks, None)
             finally:

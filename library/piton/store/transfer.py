@@ -58,7 +58,9 @@ class Transfer:
             Receiving(self.store, each, each.content or each.info or infos[each.key])
             for each in downloads
         )
-        self._workers.run(task for each in objects for task in each.tasks())
+        # A file takes one write at a time, so the streams are spread over the files.
+        numbered = (pair for each in objects for pair in enumerate(each.tasks()))
+        self._workers.run(task for _, task in sorted(numbered, key=lambda pair: pair[0]))
 
     def fetch(self, key: str, path: Path) -> None:
         """One object, which gets its name only when it is complete and on disk."""

@@ -7,6 +7,7 @@ import re
 from collections.abc import Mapping
 from http.client import BadStatusLine, HTTPException, RemoteDisconnected
 from io import BufferedReader
+from socket import SocketIO
 
 from piton.errors import ConfigError
 
@@ -26,7 +27,7 @@ def request_head(method: str, target: str, headers: Mapping[str, str]) -> bytes:
 class Response:
     """Raises HTTPException if it is malformed or cut short."""
 
-    def __init__(self, stream: BufferedReader, method: str) -> None:
+    def __init__(self, stream: "BufferedReader[SocketIO]", method: str) -> None:
         self._stream = stream
         self.status = 100
         while self.status < 200:

@@ -1,18 +1,21 @@
 """One pass over tar shards and over small objects: Piton, s3torchconnector and webdataset.
 
-Every pass runs in a fresh fork, from making the dataset to its last sample, and must return each
-sample's bytes. Imports are outside the timing, since all three pay for PyTorch.
+Every pass runs in a fresh fork, as a loader's worker does, from making the dataset to its last
+sample. Imports are outside the timing, since all three pay for PyTorch. For a quick look:
+
+    python bench/datasets.py --repeats 1 --links loopback
 """
 
 import argparse
+import gc
 import io
 import json
 import os
 import random
 import resource
-import statistics
 import sys
 import tarfile
+import tempfile
 import time
 import traceback
 from collections import deque
@@ -20,6 +23,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import median
 
 ROOT = Path(__file__).resolve().parents[1]
 # This file's folder leaves the path: its name would shadow the `datasets` package.
@@ -27,16 +31,17 @@ sys.path[:1] = [str(ROOT), str(ROOT / ".work/bench-datasets")]
 
 import minio  # noqa: E402
 import webdataset  # noqa: E402
-from rich.console import Console  # noqa: E402
-from rich.table import Table  # noqa: E402
 from s3torchconnector import S3ClientConfig, S3IterableDataset  # noqa: E402
-from webdataset.tariterators import url_opener  # noqa: E402
+from webdataset.tariterators import group_by_keys, tar_file_expander  # noqa: E402
 
+from bench._link import Link  # noqa: E402
 from piton.data import Dataset  # noqa: E402
-from tests.support.proxy import Proxy  # noqa: E402
 from tests.support.servers import Minio  # noqa: E402
 
 KIB, MIB = 1 << 10, 1 << 20
+LINKS = ("loopback", "tls", "slow")
+PATIENCE_SECONDS = 1
+"""After this long a slow reader of small objects is stopped, and its figures are extrapolated."""
 
 
 @dataclass
@@ -55,50 +60,74 @@ def piton(work):
     return (sample[field] for sample in Dataset(work.url))
 
 
-def connector(work, ahead=0):
-    readers = S3IterableDataset.from_prefix(
+def objects(work):
+    return S3IterableDataset.from_prefix(
         work.url,
         region=os.environ["AWS_REGION"],
         endpoint=os.environ["AWS_ENDPOINT_URL"],
         s3client_config=S3ClientConfig(force_path_style=True),
     )
-    for reader in prefetched(readers, ahead):
-        if not work.archives:
-            yield reader.read()
-            continue
-        with tarfile.open(fileobj=reader, mode="r:") as archive:
+
+
+def members(files):
+    for file in files:
+        with tarfile.open(fileobj=file, mode="r:") as archive:
             for member in archive:
                 data = archive.extractfile(member).read()
                 if member.name.endswith(".bin"):
                     yield data
 
 
+def connector(work):
+    return members(objects(work)) if work.archives else (each.read() for each in objects(work))
+
+
 def tuned_connector(work):
-    """It has no option to read ahead across objects, but a careful user can add that."""
-    return connector(work, ahead=1 if work.archives else 32)
-
-
-def prefetched(readers, ahead):
-    queue = deque()
-    for reader in readers:
-        reader.prefetch()
-        queue.append(reader)
-        if len(queue) > ahead:
-            yield queue.popleft()
-    yield from queue
+    """It has no option to read ahead across objects, but a careful user can add threads."""
+    if work.archives:
+        return members(ahead(lambda each: each.prefetch() or each, objects(work), 2))
+    return ahead(lambda each: each.read(), objects(work), 32)
 
 
 def web(work):
     if work.archives:
         return (sample["bin"] for sample in webdataset.WebDataset(work.links, shardshuffle=False))
-    return (opened["stream"].read() for opened in url_opener({"url": url} for url in work.links))
+    return (curl(link) for link in work.links)
+
+
+def curl(link):
+    with webdataset.gopen(link) as stream:
+        return stream.read()
+
+
+def tuned_web(work):
+    """Threads again, each with a curl that fetches a whole object."""
+    if work.archives:
+        shards = ({"url": "", "stream": io.BytesIO(data)} for data in ahead(curl, work.links, 4))
+        return (sample["bin"] for sample in group_by_keys(tar_file_expander(shards)))
+    return ahead(curl, work.links, 8)
+
+
+def ahead(function, items, threads):
+    """Like a pool's `map`, but with a bound on what it holds."""
+    pool, queue = ThreadPoolExecutor(threads), deque()
+    try:
+        for item in items:
+            queue.append(pool.submit(function, item))
+            if len(queue) > 4 * threads:
+                yield queue.popleft().result()
+        while queue:
+            yield queue.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 READERS = {
     "piton": piton,
     "s3torchconnector": connector,
-    "s3torchconnector, prefetching": tuned_connector,
+    "s3torchconnector tuned": tuned_connector,
     "webdataset": web,
+    "webdataset tuned": tuned_web,
 }
 
 
@@ -117,11 +146,11 @@ def make_works(server, endpoint, options):
     bucket = server.make_bucket()
     store = server.store(f"s3://{bucket}")
     signer = minio.Minio(
-        endpoint.removeprefix("http://"),
+        endpoint.partition("://")[2],
         access_key=server.access_key,
         secret_key=server.secret_key,
         region=server.region,
-        secure=False,
+        secure=endpoint.startswith("https"),
     )
 
     def upload(name, keys, make, samples, size):
@@ -134,7 +163,7 @@ def make_works(server, endpoint, options):
     for kib in options.sample_kib:
         each = options.shard_mib * MIB // (kib * KIB)
         yield upload(
-            f"{options.shards} shards of {each:,} x {kib} KiB",
+            f"{options.shards} tars of {each:,} x {kib} KiB",
             [f"tar-{kib}/{n:04}.tar" for n in range(options.shards)],
             lambda n, each=each, kib=kib: shard(n, each, kib * KIB),
             each * options.shards,
@@ -151,27 +180,34 @@ def make_works(server, endpoint, options):
 
 
 def one_pass(reader, work):
-    if reader is web and not work.archives:
-        # It starts a process for each object, so a tenth of them shows its rate.
-        work.links = work.links[: max(1, work.samples // 10)]
-        work.samples = len(work.links)
+    stoppable = not work.archives and reader not in (piton, tuned_connector)
     memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    start = time.perf_counter()
-    sizes = [len(data) for data in reader(work)]
-    seconds = time.perf_counter() - start
-    if sizes != [work.size] * work.samples:
-        raise RuntimeError(f"read {len(sizes)} of {work.samples} samples, {sum(sizes)} bytes")
-    own, children = map(resource.getrusage, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
-    cpu = own.ru_utime + own.ru_stime + children.ru_utime + children.ru_stime
-    return {
-        "samples_per_second": work.samples / seconds,
-        "cpu_us_per_sample": cpu / work.samples * 1e6,
-        "memory_mib": (own.ru_maxrss - memory) / KIB,
-    }
+    start, first, count = clocks(), None, 0
+    samples = reader(work)
+    for data in samples:
+        if len(data) != work.size:
+            raise RuntimeError(f"a sample has {len(data)} of {work.size} bytes")
+        first, count = first or clocks(), count + 1
+        if stoppable and count > 1 and time.perf_counter() - first[0] > PATIENCE_SECONDS:
+            break
+    else:
+        if count != work.samples:
+            raise RuntimeError(f"read {count} of {work.samples} samples")
+    scale = (work.samples - 1) / (count - 1)  # Not for the start, which is paid once.
+    wall, cpu = (b - a + (c - b) * scale for a, b, c in zip(start, first, clocks(), strict=True))
+    memory = (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - memory) / KIB
+    samples.close()  # So that no curl runs on into the next pass.
+    return {"wall": wall, "cpu": cpu, "memory": memory, "extrapolated": count < work.samples}
+
+
+def clocks():
+    children = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return time.perf_counter(), time.process_time() + children.ru_utime + children.ru_stime
 
 
 def measure(reader, work):
     receive, send = os.pipe()
+    gc.freeze()  # A collection in the child would copy all of PyTorch's pages.
     if (pid := os.fork()) == 0:
         try:
             os.write(send, json.dumps(one_pass(reader, work)).encode())
@@ -185,66 +221,71 @@ def measure(reader, work):
     return json.loads(result) if result else sys.exit(f"{work.name}: a pass failed")
 
 
-def compare(work, runs):
+def compare(work, repeats):
     """Each round has every reader once, in an order that rotates."""
     names, results = deque(READERS), {name: [] for name in READERS}
     measure(piton, work)  # Warms the server.
-    for _ in range(runs):
+    for _ in range(repeats):
         for name in names:
             results[name].append(measure(READERS[name], work))
         names.rotate()
     return results
 
 
-def show(work, results):
-    def median(name, figure):
-        return statistics.median(result[figure] for result in results[name])
-
-    columns = ["reader", "samples/s", "least to most", "MiB/s", "CPU µs/sample", "added MiB"]
-    table = Table(*columns, "Piton's speed-up", title=work.name)
-    for name, passes in results.items():
-        rates = [result["samples_per_second"] for result in passes]
-        rate = statistics.median(rates)
-        table.add_row(
-            name,
-            f"{rate:,.0f}",
-            f"{min(rates):,.0f} to {max(rates):,.0f}",
-            f"{rate * work.size / MIB:,.0f}",
-            f"{median(name, 'cpu_us_per_sample'):,.0f}",
-            f"{median(name, 'memory_mib'):,.0f}",
-            f"{median('piton', 'samples_per_second') / rate:.2f}",
+def show(row, results):
+    def cell(passes, figure, digits):
+        values = [each[figure] for each in passes]
+        return "{:.{n}f} ({:.{n}f}-{:.{n}f})".format(
+            median(values), min(values), max(values), n=digits
         )
-    Console(width=120).print(table)
+
+    walls = {name: median(each["wall"] for each in passes) for name, passes in results.items()}
+    for name, passes in results.items():
+        cells = (cell(passes, "wall", 2), cell(passes, "cpu", 2), cell(passes, "memory", 0))
+        speed = walls[name] / walls["piton"]
+        mark = " (extrapolated)" * any(each["extrapolated"] for each in passes)
+        print(f"| {row} | {name}{mark} | {' | '.join(cells)} | {speed:.2f}x |", flush=True)
+
+
+def on_link(name, options):
+    with ExitStack() as stack:
+        directory = stack.enter_context(tempfile.TemporaryDirectory(dir=options.directory))
+        server = stack.enter_context(Minio(directory, tls=name == "tls"))
+        endpoint = (stack.enter_context(Link(server.port)) if name == "slow" else server).endpoint
+        for variable in list(os.environ):
+            if variable.upper().startswith(("AWS_", "WORLD_SIZE")) or "proxy" in variable.lower():
+                del os.environ[variable]
+        os.environ.update(server.env, AWS_ENDPOINT_URL=endpoint)
+        if server.ca_bundle:
+            os.environ.update(SSL_CERT_FILE=server.ca_bundle, CURL_CA_BUNDLE=server.ca_bundle)
+        for work in make_works(server, endpoint, options):
+            yield f"{work.name}, {name}", compare(work, options.repeats)
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--runs", type=int, default=5)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--links", nargs="+", choices=LINKS, default=LINKS)
     parser.add_argument("--shards", type=int, default=4)
-    parser.add_argument("--shard-mib", type=int, default=48)
-    parser.add_argument("--sample-kib", type=int, nargs="*", default=[128, 16])
+    parser.add_argument("--shard-mib", type=int, default=32)
+    parser.add_argument("--sample-kib", type=int, nargs="*", default=[128])
     parser.add_argument("--objects", type=int, default=1000)
     parser.add_argument("--object-kib", type=int, default=16)
-    parser.add_argument("--slow", action="store_true", help="add 20 ms, at 80 MB/s a connection")
-    parser.add_argument("--json", type=Path, help="also write every pass to this file")
+    parser.add_argument("--directory", default="/dev/shm", help="for the server's data")
+    parser.add_argument("--output", type=Path, default=ROOT / ".work/bench")
     options = parser.parse_args()
 
-    for name in list(os.environ):
-        if name.startswith("AWS_") or name.lower().endswith("_proxy") or name == "WORLD_SIZE":
-            del os.environ[name]
+    print("| Work | Reader | Wall, s (range) | CPU, s | Added memory, MiB | Piton's speed |")
+    print("|---|---|--:|--:|--:|--:|", flush=True)
     everything = {}
-    with ExitStack() as stack:
-        link = server = stack.enter_context(Minio())
-        if options.slow:
-            link = stack.enter_context(Proxy(server))
-            link.delay(0.02)
-            link.throttle(80e6)
-        os.environ.update(link.env)
-        for work in make_works(server, link.endpoint, options):
-            everything[work.name] = compare(work, options.runs)
-            show(work, everything[work.name])
-    if options.json:
-        options.json.write_text(json.dumps(everything, indent=1))
+    for link in options.links:
+        for row, results in on_link(link, options):
+            everything[row] = results
+            show(row, results)
+    options.output.mkdir(parents=True, exist_ok=True)
+    (options.output / "datasets.json").write_text(json.dumps(everything))
 
 
 if __name__ == "__main__":

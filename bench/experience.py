@@ -62,12 +62,18 @@ def seconds_per_write(writer_class, batch, writes):
         return (time.perf_counter() - began) / writes
 
 
-print(f"Milliseconds for each write, the median of {ROUNDS} rounds; load {os.getloadavg()[0]:.1f}")
-print(f"{'batch':30}{'Ray':>9}{'Piton':>9}{'ratio':>7}")
+def cell(seconds):
+    middle, least, most = (1000 * pick(seconds) for pick in (statistics.median, min, max))
+    return f"{middle:.3g} ({least:.3g}-{most:.3g})"
+
+
+print(f"One write, as the median and range of {ROUNDS} rounds\n")
+print("| Batch | Ray, ms | Piton, ms | Piton's share |\n|---|--:|--:|--:|")
 for name, work in WORK.items():
     times = {JsonWriter: [], ExperienceWriter: []}
     for turn in range(ROUNDS):
         for writer_class in list(times)[:: 1 if turn % 2 else -1]:
             times[writer_class].append(seconds_per_write(writer_class, *work))
-    theirs, ours = (1000 * statistics.median(each) for each in times.values())
-    print(f"{name:30}{theirs:9.3f}{ours:9.3f}{ours / theirs:7.2f}")
+    theirs, ours = times.values()
+    share = statistics.median(ours) / statistics.median(theirs)
+    print(f"| {name} | {cell(theirs)} | {cell(ours)} | {share:.2f} |", flush=True)

@@ -3,6 +3,7 @@
 The scale runs use a directory as the store, so that they measure Piton and not the server.
 """
 
+import argparse
 import os
 import random
 import statistics
@@ -20,9 +21,14 @@ from tests.follow.rig import Trainer
 from tests.support.servers import Minio
 from tests.support.wait import until
 
-IDLE_SECONDS = 30
+TRICKLE_SAMPLES, TRICKLE_PAUSE = 200, 0.05
 ROUNDS = 15
-WAITING = "import piton, sys; piton.wait_until_stored(); print('stored', flush=True); input()"
+TRAINER = """
+import piton, sys
+for _ in sys.stdin:
+    piton.wait_until_stored()
+    print("stored", flush=True)
+"""
 
 
 @contextmanager
@@ -41,20 +47,59 @@ def cpu_seconds(process):
     return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
 
 
-def scale(root, count):
+def wait_until_stored(process):
+    process.stdin.write(b"\n")
+    process.stdin.flush()
+    assert process.stdout.readline() == b"stored\n"
+
+
+def mirror(process, samples, numbers, pause=0.0):
+    """The seconds from the first write until all is stored, and Piton's CPU seconds."""
+    started, cpu = time.monotonic(), cpu_seconds(process)
+    for number in numbers:
+        (samples / f"sample_{number}.bin").write_bytes(b"%01024d" % number)
+        time.sleep(pause)
+    wait_until_stored(process)
+    return time.monotonic() - started, cpu_seconds(process) - cpu
+
+
+def scale(root, count, idle_seconds):
+    """A burst of samples. The start of the process is left out, as it would flatter the ratio."""
     samples = root / "samples"
     samples.mkdir()
-    for number in range(count):
-        (samples / f"sample_{number}.bin").write_bytes(os.urandom(1024))
     flags = ("--store", root / "run", "--samples", samples)
-    with piton("run", *flags, "--", sys.executable, "-c", WAITING) as process:
-        assert process.stdout.readline() == b"stored\n"
-        busy = cpu_seconds(process)
-        time.sleep(IDLE_SECONDS)
-        idle = (cpu_seconds(process) - busy) / IDLE_SECONDS
-        peak = Path(f"/proc/{process.pid}/status").read_text().split("VmHWM:")[1].split()[0]
-    assert len(list(root.glob("run/samples/node-0/*/*"))) == count
-    print(f"{count:,} samples: {busy:.1f} s of CPU, {int(peak) >> 10} MiB, then {idle:.1%} idle")
+    with piton("run", *flags, "--", sys.executable, "-c", TRAINER) as process:
+        wait_until_stored(process)
+        figures = mirror(process, samples, range(count))
+        assert len(list(root.glob("run/samples/node-0/*/*"))) == count
+        if idle_seconds:
+            busy = cpu_seconds(process)
+            time.sleep(idle_seconds)
+            idle = (cpu_seconds(process) - busy) / idle_seconds
+            more = range(count, count + TRICKLE_SAMPLES)
+            seconds, cpu = mirror(process, samples, more, TRICKLE_PAUSE)
+            peak = Path(f"/proc/{process.pid}/status").read_text().split("VmHWM:")[1].split()[0]
+            print(
+                f"beside {count:,} samples: {idle:.1%} of a core when idle, {cpu / seconds:.1%} for"
+                f" {1 / TRICKLE_PAUSE:.0f} new ones a second; peak {int(peak) >> 10} MiB"
+            )
+    return figures
+
+
+def compare(count, repeats, idle_seconds):
+    found = {count: [], 10 * count: []}
+    for repeat in range(repeats):
+        for each, figures in found.items():
+            with tempfile.TemporaryDirectory() as root:
+                figures.append(scale(Path(root), each, 0 if repeat else idle_seconds))
+    for column, name in enumerate(("until stored", "CPU")):
+        few, many = ([run[column] for run in runs] for runs in found.values())
+        ratio = statistics.median(many) / statistics.median(few)
+        print(f"{name}: {spread(few)} for {count:,}, {spread(many)} for ten times: {ratio:.1f} x")
+
+
+def spread(seconds):
+    return f"{statistics.median(seconds):.1f} s ({min(seconds):.1f} to {max(seconds):.1f})"
 
 
 def delays(name, act, arrived):
@@ -87,9 +132,15 @@ def latency(root, minio):
 
 
 def main():
-    for count in (5_000, 50_000):
-        with tempfile.TemporaryDirectory() as root:
-            scale(Path(root), count)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--samples", type=int, default=5000, help="and ten times as many")
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--idle", type=int, default=30, help="seconds")
+    parser.add_argument("--scale-only", action="store_true", help="leave out the delays")
+    options = parser.parse_args()
+    compare(options.samples, options.repeats, options.idle)
+    if options.scale_only:
+        return
     with tempfile.TemporaryDirectory() as root, Minio() as minio:
         os.environ.update(minio.env)
         latency(Path(root), minio)

@@ -9,7 +9,7 @@ import pytest
 from piton.errors import DiskError, UnavailableError, UnfencedStoreError
 from piton.store import DirectoryStore
 from piton_sidecar.disk.tree import scan
-from piton_sidecar.mirror import copy, launch, source, track
+from piton_sidecar.mirror import copy, launch, rules, source, track
 from tests.mirror.rig import Rig
 from tests.support.runs import archive
 
@@ -17,6 +17,17 @@ from tests.support.runs import archive
 def outage(method, key):
     if method in ("put", "put_body") and "/.heads/" not in key:
         raise UnavailableError("the store is down")
+
+
+def test_news_in_a_large_directory_waits_but_not_past_a_flush(store, tmp_path, monkeypatch):
+    monkeypatch.setattr(rules, "pause_between_listings", lambda files: 10)
+    rig = Rig(store, tmp_path)
+    for name, wait, stored in (("a", 2, "a"), ("b", 2, "a"), ("c", 8, "abc"), ("d", 2, "abc")):
+        rig.write(name, b"\0")
+        rig.wait(wait)
+        assert "".join(rig.plain()) == stored
+    rig.sync(flush=True)
+    assert "".join(rig.plain()) == "abcd"
 
 
 def test_a_finished_file_is_a_plain_object_under_its_own_path(store, tmp_path):

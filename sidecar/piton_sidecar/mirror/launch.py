@@ -1,6 +1,7 @@
 """One launch's folder in the bucket: fresh keys in it, and the head that announces them."""
 
 import re
+import threading
 import time
 from collections import deque
 
@@ -56,6 +57,7 @@ class Launch:
         self._folder = ""
         self._files: dict[str, int] = {}
         self._folders: dict[str, int] = {}
+        self._lock = threading.Lock()
         self._written = 0
         self._recent: deque[tuple[float, str, int]] = deque(maxlen=RECENT_OBJECTS)
         self._announced = (0, 0)
@@ -87,8 +89,10 @@ class Launch:
         return f"{self.node_prefix}{self._folder}{suffix}/{name}"
 
     def wrote(self, key: str, size: int) -> None:
-        self._written += 1
-        self._recent.append((time.monotonic(), key, size))
+        """For any thread."""
+        with self._lock:
+            self._written += 1
+            self._recent.append((time.monotonic(), key, size))
 
     def announce(self) -> None:
         if self._announced == (self.seen, self._written):

@@ -2,7 +2,6 @@
 
 import math
 import os
-import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -57,17 +56,16 @@ class Mirror:
         self._should_yield = should_yield
         self._clock = clock
         self._launch = Launch(store, prefix, node, origin)
-        self._to = Destination(store, Transfer(store), self._wrote)
+        self._to = Destination(store, Transfer(store), self._launch.wrote)
         identity = os.fsencode(f"{store.url}/{self._launch.node_prefix}\0{directory}")
         self._ledger = Ledger(work_dir / f"mirror-{xxhash.xxh3_64_hexdigest(identity)}.jsonl")
         self._created_ns = time.time_ns()
-        self._lock = threading.Lock()
         self._tree: Tree | None = None
         self._tracks: dict[str, Track] = {}
         self._unsettled: set[str] = set()
         self._count = 0
         self._due = math.inf
-        self._rest_until = -math.inf
+        self._rest_until = self._notice_at = -math.inf
 
     def sync(self, tree: Tree, *, flush: bool = False, final: bool = False) -> float | None:
         """Store what is due, and give the seconds until a pass is wanted even with no change.
@@ -75,12 +73,14 @@ class Mirror:
         With `flush`, every closed file and whole line is stored now. With `final`, so is all the
         rest, or this raises. After an error, call again: nothing is lost or stored twice.
         """
-        if tree is not self._tree:
+        news = tree is not self._tree
+        put_off = news and not (flush or final) and self._clock() < self._notice_at
+        if news and not put_off:
             self._notice(tree)
         now = self._clock()
         if flush or final or now >= max(self._due, self._rest_until):
             self._pass(now, "final" if final else "flush" if flush else "routine")
-        due = max(self._due, self._rest_until)
+        due = min(max(self._due, self._rest_until), self._notice_at if put_off else math.inf)
         return None if due == math.inf else max(0.0, due - self._clock())
 
     def _notice(self, tree: Tree) -> None:
@@ -99,7 +99,7 @@ class Mirror:
                 self._changed(path, Signature.of(entry), now, notes.get(path) if notes else None)
         if notes is not None:
             self._ledger.write(notes.items(), afresh=True)
-        self._tree = tree
+        self._tree, self._notice_at = tree, now + rules.pause_between_listings(len(tree))
         self._take_stock()
 
     def _resume(self, tree: Tree) -> dict[str, Note]:
@@ -225,10 +225,6 @@ class Mirror:
         tracks = [self._tracks[path] for path in self._unsettled]
         self.pending_bytes = sum(track.pending_bytes for track in tracks)
         self._due = min((track.due for track in tracks), default=math.inf)
-
-    def _wrote(self, key: str, size: int) -> None:
-        with self._lock:
-            self._launch.wrote(key, size)
 
 
 def _each(pool: ThreadPoolExecutor, visits: Sequence[Visit], work: Callable[[Visit], None]) -> None:

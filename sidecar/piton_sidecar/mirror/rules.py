@@ -99,6 +99,11 @@ def delete_after(facts: Facts) -> float:
     return PAUSE_SECONDS if facts.framing else 0.0
 
 
+def pause_between_listings(files: int) -> float:
+    """Comparing two walks every file. Doing so for each new one would cost their square."""
+    return files // 2500 * 0.05
+
+
 def natural_order(path: str) -> str:
     """Puts `sample_9` before `sample_10`. Files written in a burst share one mtime."""
     return re.sub(r"[0-9]+", lambda digits: digits[0].zfill(12), path)

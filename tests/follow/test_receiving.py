@@ -28,7 +28,7 @@ def test_files_without_a_folder_of_their_own_lie_in_current_with_their_pointer(t
     assert watch().poll().files() == files
 
 
-def test_an_interrupted_download_leaves_current_whole(trainer, watch, spy):
+def test_an_interrupted_download_leaves_current_whole_and_no_litter(trainer, watch, spy):
     trainer.save(1)
     follower = watch().poll()
     before = follower.files()
@@ -43,6 +43,7 @@ def test_an_interrupted_download_leaves_current_whole(trainer, watch, spy):
     with pytest.raises(UnavailableError):
         follower.poll()
     assert follower.files() == before
+    assert len(list((follower.current.parent / ".piton/received").iterdir())) == 1
     spy.before = lambda method, key: None
     assert follower.poll().files() == {"weights": b"w2", "optimizer": b"o2", "frozen": b"frozen"}
 

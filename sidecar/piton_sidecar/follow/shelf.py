@@ -92,11 +92,13 @@ class Shelf:
     def _receive(self, name: str, inner: str, files: Sequence[FileRecord]) -> Path:
         staging, folder = self._folders / "incoming", self._folders / name
         shutil.rmtree(staging, ignore_errors=True)
-        fetch_files(
-            self._transfer, [f for f in files if not self._reuse(f, inner, staging)], staging
-        )
-        set_attributes(files, staging, share=self._share)
-        staging.rename(folder)
+        try:
+            missing = [file for file in files if not self._reuse(file, inner, staging)]
+            fetch_files(self._transfer, missing, staging)
+            set_attributes(files, staging, share=self._share)
+            staging.rename(folder)
+        finally:
+            shutil.rmtree(staging, ignore_errors=True)
         before, link = self._current_folder(), self._folders / "next"
         link.unlink(missing_ok=True)
         link.symlink_to(Path(RECEIVED, name, inner))

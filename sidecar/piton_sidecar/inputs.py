@@ -137,11 +137,13 @@ def _find(storage: Storage, url: str) -> tuple[Store, dict[str, ObjectInfo]]:
                 f"the input {url} has the key {path!r}, which is no path inside a directory; "
                 "rename or remove it"
             )
-    if not (objects or single):
+    if single and not objects:  # Empty, and no folder's marker.
+        return store, {name: single}
+    if not objects:
         raise NotFoundError(
             f"the input {url} is neither an object nor a prefix; check its spelling"
         )
-    return store, objects or ({name: single} if single else {})
+    return store, objects
 
 
 def _stamp(info: ObjectInfo) -> int:

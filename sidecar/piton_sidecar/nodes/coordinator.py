@@ -4,16 +4,14 @@ import math
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Literal, TypeVar
+from typing import Literal
 
 from piton.errors import DamagedError, PitonError, StoreError
 from piton.run import Writer
-from piton.run.entry import Record, Round, Start
+from piton.run.entry import Round, Start
 from piton_sidecar.checkpoints.uploader import NotYetError
 from piton_sidecar.engine.control import Control
-from piton_sidecar.nodes.mail import Mailbox, Note, Offer, Plan, Restored, Share
-
-R = TypeVar("R", bound=Record)
+from piton_sidecar.nodes.mail import Mailbox, Note, Offer, Plan, R, Restored, Share
 
 NOTES_PAUSE = 2.0
 REPORT_AFTER = 3.0
@@ -55,7 +53,7 @@ class Coordinator:
 
     def await_claims(self) -> None:
         self._control.board.update(phase="WaitingForNodes")
-        self._await("claims", "to start")
+        self._await("claims", "to start", self.others)
         self._control.board.update(phase="Restoring")
 
     def name_start(self, kind: Literal["fresh", "resume", "init"], checkpoint: str | None) -> None:
@@ -68,14 +66,15 @@ class Coordinator:
         """Raises DamagedError if any node met damage."""
         group = self._writer.entry.group
         number = group.start.number if group and group.start else 0
-        for rank, report in self._gather(f"restored/{number}", Restored, "to restore").items():
+        reports = self._gather(f"restored/{number}", Restored, "to restore", self.others)
+        for rank, report in reports.items():
             if report.damage:
                 raise DamagedError(f"node {rank}: {report.damage}")
 
     def ask(self, request: Round) -> dict[int, Offer]:
         self._announce(round=request)
         what = f"to offer a share of {request.name or 'the last files'}"
-        return self._gather(f"rounds/{request.id}/offers", Offer, what, OFFER_PATIENCE)
+        return self._gather(f"rounds/{request.id}/offers", Offer, what, self.others, OFFER_PATIENCE)
 
     def order(self, request: Round, plan: Plan) -> None:
         self._mail.post(f"rounds/{request.id}/plan", plan)
@@ -83,7 +82,7 @@ class Coordinator:
 
     def receive(self, request: Round, ranks: set[int]) -> dict[int, Share]:
         what = f"to store a share of {request.name or 'the last files'}"
-        return self._gather(f"rounds/{request.id}/shares", Share, what, SHARE_PATIENCE, ranks)
+        return self._gather(f"rounds/{request.id}/shares", Share, what, ranks, SHARE_PATIENCE)
 
     def end_round(self, request: Round, *, failed: bool) -> None:
         """A commit ends the round in its own entry. Failing here only leaves litter."""
@@ -139,24 +138,17 @@ class Coordinator:
             self._writer.announce(group.model_copy(update=changes))
 
     def _gather(
-        self,
-        folder: str,
-        model: type[R],
-        what: str,
-        patience: float = math.inf,
-        ranks: set[int] | None = None,
+        self, folder: str, model: type[R], what: str, ranks: set[int], patience: float = math.inf
     ) -> dict[int, R]:
-        wanted = sorted(self.others if ranks is None else ranks)
-        self._await(folder, what, patience, set(wanted))
+        self._await(folder, what, ranks, patience)
+        wanted = sorted(ranks)
         keys = [f"{folder}/{rank}" for rank in wanted]
         messages = self._control.persist("nodes", lambda: self._mail.read_all(keys, model))
         return dict(zip(wanted, messages, strict=True))
 
-    def _await(
-        self, folder: str, what: str, patience: float = math.inf, ranks: set[int] | None = None
-    ) -> None:
+    def _await(self, folder: str, what: str, ranks: set[int], patience: float = math.inf) -> None:
         control, since = self._control, time.monotonic()
-        missing, hopeful_at = set(self.others if ranks is None else ranks), since
+        missing, hopeful_at = ranks, since
         try:
             while missing:
                 keys = set(control.persist("nodes", lambda: self._mail.keys(folder)))

@@ -50,7 +50,7 @@ class Offer(Record):
 
 class Plan(Record):
     skip: dict[int, tuple[Text, ...]] = Field({})
-    """By rank, the offered paths that a lower rank has too."""
+    """For each rank that is to send, the offered paths that a lower rank has too."""
 
 
 class Share(Record):

@@ -51,9 +51,8 @@ class GroupUploader(Uploader):
         held = self._observer.ledger.units.get(save.name)
         if save.change == "grown" and held and not held.own:
             return False  # The other nodes have nothing of a restored one to offer.
-        failure = self._failures.get(save.name)
-        same = failure is not None and failure.situation == _situation(save, view)
-        if same and failure and time.monotonic() < failure.retry_at:
+        failure = self._standing_failure(save, view)
+        if failure and time.monotonic() < failure.retry_at:
             return False
         return not save.unit.problems or save.unit.lacks_only_shares
 
@@ -178,16 +177,18 @@ class GroupUploader(Uploader):
         if replaced or under_way:
             raise NotYetError("it was deleted or saved again while the nodes answered")
 
+    def _standing_failure(self, save: Save, view: View) -> _Failure | None:
+        failure = self._failures.get(save.name)
+        return failure if failure and failure.situation == _situation(save, view) else None
+
     def _note_failure(self, save: Save, view: View, error: NotYetError) -> None:
-        now, old = time.monotonic(), self._failures.get(save.name)
-        situation = _situation(save, view)
+        now, old = time.monotonic(), self._standing_failure(save, view)
         lasting = view.context.trainer != "running" or save.older
         delay = math.inf if lasting else self._recheck_in or RETRY_SECONDS
-        since = old.time if old and old.situation == situation else now
-        tries = old.tries + 1 if old and old.situation == situation else 1
+        since, tries = (old.time, old.tries + 1) if old else (now, 1)
         if isinstance(error, ShareLostError) and tries < SHARE_TRIES:
             delay = 0.0  # In the last flush, nothing else would bring another round.
-        self._failures[save.name] = _Failure(situation, since, now + delay, tries)
+        self._failures[save.name] = _Failure(_situation(save, view), since, now + delay, tries)
         message = f"{save.name} is not stored: {error}"
         if isinstance(error, ReusedNameError):
             self._board.warn(error.reason, message)

@@ -23,7 +23,7 @@ class Union:
 
     @property
     def senders(self) -> set[int]:
-        return {entry.node for entry in self.remote.values()}
+        return set(self.plan.skip)
 
     @property
     def has_files(self) -> bool:
@@ -42,8 +42,8 @@ def unite(own: Collection[str], offers: Mapping[int, Offer]) -> Union:
                 skip.setdefault(rank, []).append(escape(path))
             else:
                 remote[path] = entry
-    union = Union(remote, Plan())
-    return Union(remote, Plan(skip={rank: tuple(skip.get(rank, ())) for rank in union.senders}))
+    senders = {entry.node for entry in remote.values()}
+    return Union(remote, Plan(skip={rank: tuple(skip.get(rank, ())) for rank in senders}))
 
 
 def accept(union: Union, shares: Mapping[int, Share]) -> list[FileRecord]:

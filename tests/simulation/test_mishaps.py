@@ -12,7 +12,7 @@ from tests.simulation.substitutes import substituted
 from tests.simulation.training import LAST_STEP, Habits
 
 TWO_NODES = Habits(
-    "collective", 2, rotates=False, renames=True, final_files=False, saved_twice=None, shirked=None
+    "collective", 2, rotates=False, renames=True, final_files=False, saved_twice=None, shirked=()
 )
 LAST = f"step_{LAST_STEP}"
 
@@ -125,6 +125,29 @@ def test_a_name_is_saved_again_between_the_question_and_the_offer(play, then_del
             leader.disk.changed()
 
     assert play(script, saved_twice=1)["names saved twice"]
+
+
+def test_a_share_of_the_first_unmarked_save_is_rotated_away_before_the_offer(play):
+    def script(cluster, world):
+        member = cluster.current[1]
+        world.until(lambda: member.training, pause=0.005)
+        member.sidecar.pause(20)
+        world.until(lambda: member.exit_ok)
+
+    assert play(script, style="unmarked", rotates=True)["commits"]
+
+
+def test_a_node_stops_writing_its_share_of_unmarked_saves(play):
+    def script(cluster, world):
+        leader, member = cluster.current
+        for step in (2, LAST_STEP):
+            world.until((leader.disk.root / f"step_{step - 1}").exists, pause=0.005)
+            leader.trainer.pause(10)  # So that it is the last at the next barrier.
+            world.until((leader.disk.root / f"step_{step}").exists, pause=0.001)
+            member.trainer.pause(15)
+
+    counts = play(script, style="unmarked", shirked=(2, 3))
+    assert counts["saves to which a node wrote nothing"] == 2
 
 
 def test_a_volume_moves_to_a_machine_whose_clock_is_behind(play):

@@ -1,12 +1,15 @@
 """The simulation can fail: each test removes one safeguard, and expects a broken guarantee."""
 
+import copy
 from contextlib import suppress
+from dataclasses import replace
 
 import pytest
 
 from piton.errors import StoreError
 from piton.run import Journal, Writer, journal, writer
 from piton.store import receiving
+from piton_sidecar.layouts.judge import Judge
 from piton_sidecar.nodes.coordinator import Coordinator
 from piton_sidecar.nodes.rounds import GroupUploader
 from piton_sidecar.roles.member import Member
@@ -70,6 +73,18 @@ def test_restoring_without_verifying(monkeypatch):
 
 def test_committing_without_judging_the_union(monkeypatch):
     monkeypatch.setattr(GroupUploader, "_judge", lambda self, save, *_: save.unit)
+    caught("nodes", WHOLE)
+
+
+def test_judging_an_unmarked_save_by_node_0s_part_of_the_earlier_ones(monkeypatch):
+    earlier = Judge._earlier
+
+    def from_this_disk(self, save, outline):
+        alone = copy.copy(self)
+        alone._context = replace(self._context, nodes=1)
+        return earlier(alone, save, outline)
+
+    monkeypatch.setattr(Judge, "_earlier", from_this_disk)
     caught("nodes", WHOLE)
 
 

@@ -13,8 +13,11 @@ LAYOUTS = {
     "collective": {"preset": "auto"},
     "uncoordinated": {"rules": _EVERY_RANK},
     "node 0 only": {"rules": {"marker": "DONE"}},
+    "unmarked": {"preset": "auto"},
 }
-"""Collective is torch.distributed.checkpoint. Uncoordinated nodes write whenever they get to it."""
+"""Collective is torch.distributed.checkpoint. Unmarked is a user's own loop, with a file a rank."""
+UNCOORDINATED = ("uncoordinated", "unmarked")
+"""Their nodes write whenever they get to it."""
 
 
 class PeerLostError(Exception):
@@ -31,16 +34,17 @@ class Habits:
     final_files: bool
     saved_twice: int | None
     """A step that is saved again under its name."""
-    shirked: int | None
-    """A step at which the last node writes nothing."""
+    shirked: tuple[int, ...]
+    """The steps at which the last node writes nothing."""
 
     @classmethod
     def draw(cls, world):
         random = world.random
         nodes, style = random.choice((1, 2, 2, 2, 3, 3)), random.choice(list(LAYOUTS))
         sharded = nodes > 1 and style != "node 0 only"
-        twice = style != "uncoordinated" and world.chance(0.3)
+        twice = style not in UNCOORDINATED and world.chance(0.3)
         shirks = sharded and not twice and world.chance(0.3)
+        first, last = sorted(random.choices(range(1, LAST_STEP), k=2))
         return cls(
             style,
             nodes,
@@ -48,12 +52,14 @@ class Habits:
             renames=world.chance(0.5),
             final_files=world.chance(0.5),
             saved_twice=random.randrange(1, LAST_STEP) if twice else None,
-            shirked=random.randrange(1, LAST_STEP) if shirks else None,
+            shirked=tuple(range(first, last + 1)) if shirks else (),
         )
 
     def files(self, step, label):
-        """The shards by rank, and the marker that node 0 writes."""
+        """The shards by rank, and the marker that node 0 writes, if any."""
         folder, ranks = f"step_{step}", range(1 if self.style == "node 0 only" else self.nodes)
+        if self.style == "unmarked":
+            return [(f"{folder}/shard{rank}.bin", f"{rank} {label}".encode()) for rank in ranks], []
         if self.style == "collective":
             names = [f"__{rank}_0.distcp" for rank in ranks]
             marker = ".metadata", pickle.dumps({"shards": names, "save": label}, protocol=2)
@@ -61,7 +67,7 @@ class Habits:
             names = [f"r{rank}of{len(ranks)}.bin" for rank in ranks]
             marker = "DONE", label.encode()
         shards = [(f"{folder}/{name}", f"{name} {label}".encode()) for name in names]
-        return shards, (f"{folder}/{marker[0]}", marker[1])
+        return shards, [(f"{folder}/{marker[0]}", marker[1])]
 
 
 class Training:
@@ -100,24 +106,30 @@ class Training:
 
     def _save(self, rank, disk, step, label):
         world, habits = self._world, self._habits
-        shards, marker = habits.files(step, label)
+        shards, markers = habits.files(step, label)
         self._meet(rank, label)
         if rank == 0:
-            self.last_save = dict([*shards, marker])
+            self.last_save = dict(shards + markers)
             self._auditor.saves.append(self.last_save)
             if label.endswith("turn 1"):
                 world.note("names saved twice")
-        if rank and habits.style == "uncoordinated" and world.chance(0.3):
+        if rank and habits.style in UNCOORDINATED and world.chance(0.3):
             world.note("shares written late")
             world.sleep(world.random.uniform(1, 8))
-        if rank >= len(shards) or (step == habits.shirked and rank == habits.nodes - 1):
+        if rank >= len(shards) or self._shirks(rank, step):
             world.note("saves to which a node wrote nothing")
         else:
             self._write(disk, *shards[rank], opened=lambda: self._begin_again(rank, label))
         if habits.style == "collective":
             self._meet(rank, f"{label} written")
-        if rank == 0:
+        for marker in markers if rank == 0 else ():
             self._write(disk, *marker)
+
+    def _shirks(self, rank, step):
+        """With no marker, only a stored checkpoint can tell that this node has a share."""
+        habits = self._habits
+        detectable = habits.style != "unmarked" or self._auditor.listed
+        return detectable and step in habits.shirked and rank == habits.nodes - 1
 
     def _begin_again(self, rank, label):
         """A second save of a name cannot be told from the first until node 0's disk shows it."""

@@ -78,8 +78,10 @@ spec:
                   endpoint:
                     description: The S3 server, such as http://minio:9000. Omit it for AWS.
                     maxLength: 300
-                    pattern: ^https?://(\[[0-9A-Fa-f:]+\]|[A-Za-z0-9._-]+)(:[0-9]{1,5})?/?$
                     type: string
+                    x-kubernetes-validations:
+                    - rule: self.matches(r'^https?://(\[[0-9A-Fa-f:]+\]|[A-Za-z0-9._-]+)(:[0-9]{1,5})?/?$')
+                      message: must be http://host or https://host, with an optional :port and no path
                   region:
                     description: The bucket's region.
                     maxLength: 64

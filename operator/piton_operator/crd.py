@@ -149,6 +149,12 @@ def _add_rules(spec: Object) -> None:
             "self.matches('^(/[^/]+)+/?$') && !self.matches('/[.][.]?(/|$)')",
             "must be an absolute path below /, with no empty, '.' or '..' part",
         )
+    endpoint = fields["storage"]["properties"]["endpoint"]
+    _require(
+        endpoint,
+        f"self.matches(r'{endpoint.pop('pattern')}')",
+        "must be http://host or https://host, with an optional :port and no path",
+    )
     _require(
         fields["storage"]["properties"]["url"],
         "self == oldSelf",

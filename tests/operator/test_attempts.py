@@ -42,6 +42,25 @@ def test_failed_trainer_may_flush_without_a_deadline_and_keeps_its_logs():
     assert (len(world.jobs), Pod(pod).deleting) == (2, False)
 
 
+@pytest.mark.parametrize("step", [None, 1])
+def test_success_without_a_checkpoint_leaves_a_warning(step):
+    world = World()
+    world.end(*world.start(), 0, step=step)
+    assert world.settle().phase == "Succeeded"
+    warning = world.settle(3600).condition("Warning")
+    assert (warning and warning.reason) == (None if step else "NothingSaved")
+
+
+def test_a_retry_shows_the_last_failure_until_a_checkpoint_is_stored():
+    world = World()
+    world.end(*world.start(), 3)
+    world.settle()
+    [pod] = world.start()
+    assert "status 3. See `kubectl logs" in world.status.condition("Warning").message
+    world.report(pod, last_checkpoint=checkpoint(1))
+    assert world.settle().condition("Warning") is None
+
+
 def test_backoff_doubles_up_to_a_limit_and_the_job_fails_in_the_end():
     world, waits = World(maxRestarts=8), []
     for _ in range(9):
@@ -53,6 +72,7 @@ def test_backoff_doubles_up_to_a_limit_and_the_job_fails_in_the_end():
     assert waits == [5, 10, 20, 40, 80, 160, 300, 300]
     assert (status.phase, status.restarts) == ("Failed", 8)
     assert status.condition("Failed").reason == "TooManyFailures"
+    assert "delete the TrainingJob and apply it anew" in status.message
     assert world.settle(3600).attempt == 9
     assert len(world.jobs) == 1
 

@@ -49,7 +49,7 @@ BAD_URLS = ["gs://abc/x", "/mnt/run", "s3://A_b/x", "s3://abc//x", "s3://abc/../
         (checkpoints(path="/out/") | {"logs": {"path": "/out"}}, "checkpoints.path and logs.path"),
         (checkpoints() | {"inputs": [RUN | {"path": "/out/x"}]}, "a path in inputs"),
         ({"inputs": [{"url": "http://x", "path": "/x"}]}, "spec.inputs[0].url"),
-        ({"storage": RUN | {"endpoint": "minio:9000"}}, "spec.storage.endpoint"),
+        ({"storage": RUN | {"endpoint": "minio:9000"}}, "must be http://host"),
         ({"checkpoints": None}, "at least one of"),
         ({"template": None}, "exactly one of template and attach"),
         ({"attach": {}, "template": template()}, "exactly one of template and attach"),

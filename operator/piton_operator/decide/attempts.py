@@ -25,6 +25,10 @@ RETRY_REFUSED = timedelta(seconds=10)
 
 SUSPENDED = Ending("suspension", "Suspended", "spec.suspend is set.")
 RUN_FINISHED = Note("RunFinished", "The run that these pods follow has finished.")
+NO_CHECKPOINT = Note(
+    "NothingSaved", "The run has no checkpoint; check that the trainer saves in checkpoints.path."
+)
+TO_RUN_AGAIN = "To run it again, delete the TrainingJob and apply it anew."
 
 
 class Attempts:
@@ -127,6 +131,9 @@ class Attempts:
             status = status.but(restarts=max(status.restarts, job.status.get("failed", 0)))
             if lost := job.status.get("failedIndexes"):
                 faults.append(Note("FollowerFailed", f"Follower {lost} used up maxRestarts."))
+        if status.failures and (last := status.last_attempt) and last.reason != SUSPENDED.reason:
+            message = f"No new checkpoint since attempt {last.number} ended: {last.message}"
+            cautions.append(Note("Retrying", message))
         if job.annotation(names.SPEC_ANNOTATION) != frozen_hash(self.training_job):
             message = "The spec was edited. It applies to the next attempt, or after a suspension."
             cautions.append(Note("EditPending", message))
@@ -144,21 +151,34 @@ class Attempts:
             failures=status.failures + (ending.kind in ("failure", "hopeless")),
         )
         if ending.kind == "success":
-            return self._finish(status, "Succeeded", note)
+            status = self._finish(status, "Succeeded", note)
+            empty = self._saved_nothing(status) or None
+            return display.with_condition(status, "Warning", empty, NO_CHECKPOINT, self.now)
         self.plan.events.append(Event(*note, warning=ending.kind != "suspension"))
         if ending.kind == "suspension":
             return status
         if ending.kind == "hopeless":
-            return self._finish(status, "Failed", note)
+            return self._fail(status, note)
         if ending.kind == "disruption":
             start = max(self.now, job.created + SHORTEST_ATTEMPT) if job else self.now
         elif status.failures > self.policy.max_restarts:
             message = f"{note.message} That is failure {status.failures} with no new checkpoint."
-            return self._finish(status, "Failed", Note("TooManyFailures", message))
+            return self._fail(status, Note("TooManyFailures", message))
         else:
             backoff = min(FIRST_BACKOFF_SECONDS * 2 ** (status.failures - 1), MAX_BACKOFF_SECONDS)
             start = self.now + timedelta(seconds=backoff)
         return status.but(restarts=status.restarts + 1, next_attempt_time=start)
+
+    def _saved_nothing(self, status: JobStatus) -> bool:
+        """Only on the word of node 0's sidecar. A pod that is gone leaves it unknown."""
+        spec = self.training_job["spec"]
+        expected = "checkpoints" in spec and spec.get("role") != "Follower"
+        told = any(pod.rank == 0 and pod.outcome for pod in self._pods_of(status.attempt))
+        return expected and told and status.last_checkpoint is None
+
+    def _fail(self, status: JobStatus, note: Note) -> JobStatus:
+        message = f"{note.message.rstrip('.')}. {TO_RUN_AGAIN}"
+        return self._finish(status, "Failed", Note(note.reason, message))
 
     def _finish(self, status: JobStatus, phase: str, note: Note) -> JobStatus:
         self.plan.events.append(Event(phase, note.message, warning=phase == "Failed"))

@@ -116,14 +116,8 @@ def _phase(pod: Pod, seen: Observed) -> Phase:
     if not pod.condition("PodScheduled"):
         return "Pending"
     report = seen.reports.get(pod.uid)
-    return next(
-        (
-            phase
-            for phase in LEAST_ADVANCED_FIRST
-            if report and phase == report.phase and phase != "Running"
-        ),
-        "Starting",
-    )
+    reported = report.phase if report and report.phase != "Running" else None
+    return next((phase for phase in LEAST_ADVANCED_FIRST if phase == reported), "Starting")
 
 
 def _held_open(pods: Sequence[Pod]) -> str | None:

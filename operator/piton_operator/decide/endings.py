@@ -148,5 +148,7 @@ def _container_failure(pod: Pod) -> Ending | None:
     for name, (reason, subject) in suspects.items():
         if (ended := pod.ended(name)) and ended["exitCode"]:
             message = f"{subject} in pod {pod.name} {describe_exit(ended)}."
+            if name != names.FINISH:
+                message += f" See `kubectl logs {pod.name} -c {name}`."
             return Ending("failure", reason, message, parse_time(ended.get("finishedAt")))
     return None

@@ -2,6 +2,7 @@
 
 PYTHON ?= python3
 TORCH := 2.13.0
+AWS_CLI := 1.45.11
 
 PY := .venv/bin/python
 PINS := requirements/image.txt requirements/test.txt
@@ -50,7 +51,7 @@ cluster-up: can-cluster .venv/.test ## Start a cluster with MinIO and Piton, or 
 cluster-down: .venv/.base ## Delete that cluster
 	@$(PY) -m tests.cluster down
 
-bench: .venv/.test tools .work/ray/.done .work/bench-datasets/.done ## Run the benchmarks, or only BENCH=bench/NAME.py
+bench: .venv/.test tools .work/ray/.done .work/bench-datasets/.done .work/aws/.done ## Run the benchmarks, or only BENCH=bench/NAME.py
 	@$(FETCH) bench
 	@set -e; for file in $(or $(BENCH),$(filter-out bench/_%,$(wildcard bench/*.py))); do \
 		echo "== $$file"; PYTHONPATH=. $(PY) $$file; done
@@ -117,4 +118,10 @@ $(PY):
 
 .work/bench-datasets/.done: requirements/bench-datasets.txt | $(PY)
 	$(PY) $(PIP) --no-deps --upgrade --target $(@D) -r $<
+	@touch $@
+
+.work/aws/.done: | tools
+	$(PY) -m venv $(@D)
+	$(@D)/bin/python $(PIP) awscli==$(AWS_CLI)
+	ln -sf $(CURDIR)/$(@D)/bin/aws .tools/bin/aws
 	@touch $@

@@ -34,7 +34,7 @@ from piton_sidecar.engine.holding import Holding
 from tests.support.servers import Minio
 
 REPEATS = 5
-IDLE_SECONDS = 240
+IDLE_SECONDS = 400
 """Long enough to take in a full scan, of which there are few beside so many files."""
 
 
@@ -59,8 +59,12 @@ def idle(server, work, scale):
     with site.remote(PITON) as remote, site.beside_piton(remote) as piton:
         checkpoint.folder.rename(site.target / checkpoint.folder.name)
         await_commit(piton)
-        time.sleep(15)  # The pins are being removed, and the directory is looked at once more.
         before = usage(piton.pid)
+        for _ in range(12):  # A commit is followed by one more survey of the directory.
+            time.sleep(5)
+            earlier, before = before, usage(piton.pid)
+            if before["cpu"] - earlier["cpu"] < 0.5:
+                break
         time.sleep(seconds)
         after = usage(piton.pid)
     share = (after["cpu"] - before["cpu"]) / seconds

@@ -122,6 +122,6 @@ $(PY):
 
 .work/aws/.done: | tools
 	$(PY) -m venv $(@D)
-	$(@D)/bin/python $(PIP) awscli==$(AWS_CLI)
+	$(@D)/bin/python $(PIP) --compile awscli==$(AWS_CLI)
 	ln -sf $(CURDIR)/$(@D)/bin/aws .tools/bin/aws
 	@touch $@

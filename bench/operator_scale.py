@@ -18,8 +18,6 @@ from piton_operator.builders.attempt import trial_pod
 from tests.operator.plane import ControlPlane, Namespace, Operator
 from tests.operator.samples import manifest, template
 
-RESYNC_SECONDS = 120
-
 
 def percentiles(seconds):
     cuts = statistics.quantiles(seconds, n=100, method="inclusive")
@@ -59,8 +57,8 @@ def apply_to_job(plane, ns, count, rate):
     return [seen[name] - sent[name] for name in sent]
 
 
-def webhook(plane, ns, operator, rounds):
-    """Round trips on one TLS connection, as the API server makes them, for an Indexed Job."""
+def webhook(plane, ns, operator, rounds, resync_begins):
+    """Round trips on one TLS connection, as the API server makes them, until a resync is over."""
     ns.create("trainingjobs", manifest("attached", attach={}))
     pod = template(restartPolicy="Never")
     job = ns.create("jobs", {"metadata": {"name": "plain"}, "spec": {"template": pod}})
@@ -73,7 +71,7 @@ def webhook(plane, ns, operator, rounds):
     request = {"uid": "1", "operation": "CREATE", "userInfo": {}, "object": pod}
     request["resource"] = {"group": "", "version": "v1", "resource": "pods"}
     url, seconds = f"https://127.0.0.1:{operator.webhook_port}/attach", []
-    for _ in range(rounds):
+    while len(seconds) < rounds or len(seconds) % 100 or last_resync(operator) < resync_begins:
         start = time.monotonic()
         answer = plane.http.request("POST", url, json={"request": request}).json()["response"]
         seconds.append(time.monotonic() - start)
@@ -107,9 +105,9 @@ def last_resync(operator):
     return metric(operator, "piton_operator_last_resync_timestamp_seconds")
 
 
-def wait_for_resync_to_near(operator):
+def wait_for_resync_to_near(operator, interval):
     """Gives the time at which the next begins, which is two seconds away."""
-    while not (begins := last_resync(operator) + RESYNC_SECONDS) - time.time() > 2:
+    while not (begins := last_resync(operator) + interval) - time.time() > 2:
         time.sleep(1)
     time.sleep(max(0, begins - 2 - time.time()))
     return begins
@@ -119,7 +117,7 @@ def measure(count, options):
     with (
         tempfile.TemporaryDirectory() as directory,
         ControlPlane(directory) as plane,
-        Operator(plane, f"--resync-seconds={RESYNC_SECONDS}") as operator,
+        Operator(plane, f"--resync-seconds={options.resync}") as operator,
     ):
         ns = Namespace(plane)
         cpu = cpu_seconds(operator)
@@ -132,14 +130,13 @@ def measure(count, options):
         for job in ns.list("jobs"):
             ns.create("pods", trial_pod(job))
         wait_for_quiet(operator)
-        began = wait_for_resync_to_near(operator)
+        began = wait_for_resync_to_near(operator, options.resync)
         cpu = cpu_seconds(operator)
-        print(f"  webhook: {percentiles(webhook(plane, ns, operator, options.rounds))}")
-        each = (cpu_seconds(operator) - cpu) / options.rounds
+        calls = webhook(plane, ns, operator, options.rounds, began)
+        print(f"  webhook, {len(calls)} calls: {percentiles(calls)}")
+        each = (cpu_seconds(operator) - cpu) / len(calls)
         print(f"    operator CPU for each: {each * 1000:.1f} ms; load {os.getloadavg()[0]:.1f}")
-        resync = last_resync(operator) - began
-        assert resync > 0, "the calls did not span a whole resync; raise --rounds"
-        print(f"    they spanned a resync of {resync:.1f} s")
+        print(f"    they spanned a resync of {last_resync(operator) - began:.1f} s")
         before = wait_for_quiet(operator)
         time.sleep(options.idle)
         print(f"  writes in {options.idle} idle seconds: {operator.writes() - before:.0f}")
@@ -150,8 +147,9 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--jobs", type=int, nargs="+", default=[100, 1000])
     parser.add_argument("--rate", type=float, default=10, help="TrainingJobs a second")
-    parser.add_argument("--rounds", type=int, default=1000, help="requests to the webhook")
-    parser.add_argument("--idle", type=int, default=130, help="seconds; spans a resync")
+    parser.add_argument("--rounds", type=int, default=1000, help="the fewest calls of the webhook")
+    parser.add_argument("--resync", type=int, default=120, help="seconds between two resyncs")
+    parser.add_argument("--idle", type=int, default=180, help="seconds; spans a resync")
     arguments = parser.parse_args()
     for jobs in arguments.jobs:
         measure(jobs, arguments)

@@ -1,5 +1,6 @@
 """The few requests that the operator makes of the API server. kopf does the watching."""
 
+import asyncio
 import functools
 import json
 import os
@@ -16,6 +17,9 @@ from piton_operator.runtime import metrics
 
 PAGE_SIZE = 10
 """The webhook waits while a page is decoded."""
+GENTLE_PAGE_SIZE, GENTLE_PAUSE = 5, 0.05
+GENTLE_SECONDS = 60
+"""After that a listing hurries, since its token expires in five minutes."""
 LOGIN_SECONDS = 60
 TIMEOUT = aiohttp.ClientTimeout(total=30, sock_connect=5)
 
@@ -97,15 +101,22 @@ class Api:
                 return None
             raise
 
-    async def list(self, kind: Kind, namespace: str | None, selector: str) -> AsyncIterator[Object]:
-        params = {"limit": str(PAGE_SIZE), "labelSelector": selector}
+    async def list(
+        self, kind: Kind, namespace: str | None, selector: str, *, gently: bool = False
+    ) -> AsyncIterator[Object]:
+        """`gently` leaves room for the webhook, both here and in the API server."""
+        params = {"labelSelector": selector}
+        hurry_at = time.monotonic() + GENTLE_SECONDS
         while True:
+            gently = gently and time.monotonic() < hurry_at
+            params["limit"] = str(GENTLE_PAGE_SIZE if gently else PAGE_SIZE)
             page = await self.request("GET", kind.path(namespace), None, **params)
             for item in page["items"]:
                 yield item
             if not page["metadata"].get("continue"):
                 return
             params["continue"] = page["metadata"]["continue"]
+            await asyncio.sleep(GENTLE_PAUSE if gently else 0)
 
     async def create(self, kind: Kind, body: Object, **params: str) -> Object:
         path = kind.path(body["metadata"]["namespace"])

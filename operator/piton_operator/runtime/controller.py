@@ -47,7 +47,7 @@ class Controller:
 
     async def first_sync(self) -> None:
         """Also waits for the CRD, which kopf looks for only once."""
-        while not await self._resync():
+        while not await self._resync(gently=False):
             await asyncio.sleep(1)
 
     async def run(self) -> None:
@@ -60,16 +60,16 @@ class Controller:
                     tasks.create_task(self._queue.work(self._reconciler.reconcile))
                 while True:
                     await asyncio.sleep(self.options.resync_seconds)
-                    await self._resync()
+                    await self._resync(gently=True)
         finally:
             await server.cleanup()
 
-    async def _resync(self) -> bool:
+    async def _resync(self, *, gently: bool) -> bool:
         """List everything. A watch that starts again says nothing of what was deleted meanwhile."""
         for namespace in self.options.namespaces or [None]:
             try:
                 for kind in KINDS:
-                    await self._relist(kind, namespace)
+                    await self._relist(kind, namespace, gently=gently)
             except ApiError as error:
                 log.warning("Cannot list %s: %s", kind.plural, error)
                 # A deleted namespace takes our Role with it. The others are still served.
@@ -78,10 +78,12 @@ class Controller:
         metrics.LAST_RESYNC.set_to_current_time()
         return True
 
-    async def _relist(self, kind: Kind, namespace: str | None) -> None:
+    async def _relist(self, kind: Kind, namespace: str | None, *, gently: bool) -> None:
         known = [body for key, body in self.cache.all(kind) if namespace in (None, key.namespace)]
         selector = "" if kind == TRAINING_JOBS else names.JOB_LABEL
-        await self.cache.replace(kind, known, self._api.list(kind, namespace, selector))
+        await self.cache.replace(
+            kind, known, self._api.list(kind, namespace, selector, gently=gently)
+        )
 
     async def _serve_webhook(self) -> None:
         if directory := self.options.webhook_certificates:

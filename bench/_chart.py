@@ -35,8 +35,10 @@ def table(results):
 def summary(results):
     lines = ["| Work | Fastest peer | Piton's speed | Piton's CPU |", "|---|---|--:|--:|"]
     for row, clients in results.items():
-        peers = [name for name in clients if name not in (PITON, LIMIT)]
-        if peers and PITON in clients:
+        # The machine's speed drifts, so only those that took every turn can be compared.
+        turns = len(clients.get(PITON, ()))
+        peers = [c for c in clients if c not in (PITON, LIMIT) and len(clients[c]) == turns]
+        if peers:
             best = min(peers, key=lambda name: middle(clients[name], "wall"))
             speed = middle(clients[best], "wall") / middle(clients[PITON], "wall")
             cpu = middle(clients[PITON], "cpu") / middle(clients[best], "cpu")

@@ -23,6 +23,8 @@ def load_history(store: Store, entry: Entry) -> list[Shape]:
 
 def recognise(observer: Observer, transfer: Transfer, entry: Entry) -> None:
     """Fills the observer's history, and its ledger by the files' contents."""
+    if not (entry.checkpoints or entry.files):
+        return
     observer.history = load_history(transfer.store, entry)
     view, ledger = observer.look(), observer.ledger
 

@@ -151,7 +151,7 @@ def test_workers_forked_after_a_read_get_exact_bytes_from_cut_bodies(s3_url, pro
     contents = [image(n, 3000) for n in range(64)]
     dataset = kind(put(s3_url, {f"{n:02}": data for n, data in enumerate(contents)}))
     next(in_flight := iter(dataset))
-    rule = proxy.cut(1000, key=r"[05]$", when=lambda r: r.headers["range"].startswith("bytes=0-"))
+    rule = proxy.cut(1000, key=r"[05]$", when=lambda r: "range" not in r.headers)
     batches = DataLoader(dataset, batch_size=4, num_workers=8, **FORK)
     items = [item["data"] if kind is Dataset else item[1] for batch in batches for item in batch]
     assert sorted(items) == sorted(contents)

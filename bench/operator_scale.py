@@ -57,21 +57,25 @@ def apply_to_job(plane, ns, count, rate):
     return [seen[name] - sent[name] for name in sent]
 
 
-def webhook(plane, ns, operator, rounds, resync_begins):
-    """Round trips on one TLS connection, as the API server makes them, until a resync is over."""
-    ns.create("trainingjobs", manifest("attached", attach={}))
+def review(ns, job):
+    """What the API server sends for the first pod of a Job."""
+    owner = {"apiVersion": "batch/v1", "kind": "Job", "controller": True}
     pod = template(restartPolicy="Never")
-    job = ns.create("jobs", {"metadata": {"name": "plain"}, "spec": {"template": pod}})
-    owner = {"apiVersion": "batch/v1", "kind": "Job", "name": "plain", "controller": True}
     pod["metadata"] = {
         "namespace": ns.name,
         "labels": {"piton.dev/attach": "attached"},
-        "ownerReferences": [owner | {"uid": job["metadata"]["uid"]}],
+        "annotations": {"batch.kubernetes.io/job-completion-index": "0"},
+        "ownerReferences": [owner | {key: job["metadata"][key] for key in ("name", "uid")}],
     }
     request = {"uid": "1", "operation": "CREATE", "userInfo": {}, "object": pod}
-    request["resource"] = {"group": "", "version": "v1", "resource": "pods"}
+    return request | {"resource": {"group": "", "version": "v1", "resource": "pods"}}
+
+
+def webhook(plane, operator, requests, rounds, resync_begins):
+    """Round trips on one TLS connection, as the API server makes them, until a resync is over."""
     url, seconds = f"https://127.0.0.1:{operator.webhook_port}/attach", []
     while len(seconds) < rounds or len(seconds) % 100 or last_resync(operator) < resync_begins:
+        request = requests[len(seconds) % len(requests)]
         start = time.monotonic()
         answer = plane.http.request("POST", url, json={"request": request}).json()["response"]
         seconds.append(time.monotonic() - start)
@@ -130,13 +134,17 @@ def measure(count, options):
         for job in ns.list("jobs"):
             ns.create("pods", trial_pod(job))
         wait_for_quiet(operator)
-        began = wait_for_resync_to_near(operator, options.resync)
-        cpu = cpu_seconds(operator)
-        calls = webhook(plane, ns, operator, options.rounds, began)
-        print(f"  webhook, {len(calls)} calls: {percentiles(calls)}")
-        each = (cpu_seconds(operator) - cpu) / len(calls)
-        print(f"    operator CPU for each: {each * 1000:.1f} ms; load {os.getloadavg()[0]:.1f}")
-        print(f"    they spanned a resync of {last_resync(operator) - began:.1f} s")
+        ns.create("trainingjobs", manifest("attached", attach={}))
+        # A round of even 100 takes over a second, so that no call can use an earlier one's reads.
+        reviews = [review(ns, job) for job in ns.list("jobs")]
+        for what, requests in (("one Job", reviews[:1]), ("a different Job each", reviews)):
+            began = wait_for_resync_to_near(operator, options.resync)
+            cpu = cpu_seconds(operator)
+            calls = webhook(plane, operator, requests, options.rounds, began)
+            print(f"  webhook, {len(calls)} pods of {what}: {percentiles(calls)}")
+            each = (cpu_seconds(operator) - cpu) / len(calls)
+            print(f"    operator CPU for each: {each * 1000:.1f} ms; load {os.getloadavg()[0]:.1f}")
+            print(f"    they spanned a resync of {last_resync(operator) - began:.1f} s")
         before = wait_for_quiet(operator)
         time.sleep(options.idle)
         print(f"  writes in {options.idle} idle seconds: {operator.writes() - before:.0f}")

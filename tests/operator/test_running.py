@@ -152,6 +152,27 @@ def test_webhook_injects_the_training_job_that_was_applied_just_now(ns):
         assert "none of that name" in refusal(ns, labelled_pod())
 
 
+def test_webhook_keeps_no_reading_past_a_burst_or_for_a_job_of_the_same_name(ns):
+    def injected(owner):
+        index = {"batch.kubernetes.io/job-completion-index": "0"}
+        pod = labelled_pod(ownerReferences=[owner], annotations=index)
+        return environment(ns.create("pods", pod, dry_run=True), "piton")["PITON_JOB"]
+
+    ns.create("trainingjobs", manifest(attach={}))
+    owner = {"apiVersion": "batch/v1", "kind": "Job", "name": "mine", "controller": True}
+    for nodes in (2, 3):
+        spec = {"completions": nodes, "parallelism": nodes}
+        spec["template"] = template(restartPolicy="Never")
+        job = ns.create("jobs", {"metadata": {"name": "mine"}, "spec": spec})
+        owner["uid"] = job["metadata"]["uid"]
+        assert f'"nodes":{nodes}' in injected(owner)
+        if nodes == 2:
+            ns.delete("jobs/mine")
+    ns.delete("trainingjobs/gpt")
+    ns.create("trainingjobs", manifest(attach={}, storage={"url": "s3://training/other"}))
+    until(lambda: "s3://training/other" in injected(owner))
+
+
 @pytest.mark.parametrize("example", ["job", "deployment"])
 def test_pods_of_the_built_in_examples_are_admitted(ns, example):
     ours, *_, theirs = yaml.safe_load_all((ROOT / f"examples/attach/{example}.yaml").read_text())

@@ -15,9 +15,9 @@ from piton_operator import names
 from piton_operator.names import Object
 from piton_operator.runtime import metrics
 
-PAGE_SIZE = 10
-"""The webhook waits while a page is decoded."""
+PAGE_SIZE = 50
 GENTLE_PAGE_SIZE, GENTLE_PAUSE = 5, 0.05
+"""The webhook waits while a page is decoded."""
 GENTLE_SECONDS = 60
 """After that a listing hurries, since its token expires in five minutes."""
 LOGIN_SECONDS = 60
@@ -93,9 +93,13 @@ class Api:
             raise ApiError(response.status, answer.get("message", f"{method} {path} failed"))
         return answer
 
-    async def get(self, kind: Kind, namespace: str, name: str) -> Object | None:
+    async def get(
+        self, kind: Kind, namespace: str, name: str, *, cached: bool = False
+    ) -> Object | None:
+        """`cached` lets the API server answer from memory, which may be a moment behind etcd."""
+        params = {"resourceVersion": "0"} if cached else {}
         try:
-            return await self.request("GET", kind.path(namespace, name))
+            return await self.request("GET", kind.path(namespace, name), None, **params)
         except ApiError as error:
             if error.code == 404:
                 return None

@@ -42,7 +42,12 @@ _PEERS = {
     ),
 }
 _LEAN = "--ignore-checksum --no-check-dest --s3-no-head --s3-no-check-bucket --use-server-modtime"
-_AWS_TUNED = "[default]\ns3 =\n  max_concurrent_requests = 32\n  multipart_chunksize = 32MB\n"
+_AWS_TUNED = """[default]
+s3 =
+  max_concurrent_requests = 32
+  multipart_chunksize = 32MB
+  payload_signing_enabled = false
+"""
 
 # A child's peak memory starts at its parent's, so the parent is as small as Python gets.
 _MEASURE = """
@@ -70,6 +75,8 @@ def command(client, way, local, remote, *, large):
         return [PROGRAM, *words]
     up, down, for_large, for_small = _PEERS[name]
     flags = (for_large if large else for_small) if client != name else "cp" * (name == "s5cmd")
+    if (client, way, large) == ("mc tuned", "up", True):
+        flags = "--checksum CRC32C"  # In place of SHA-256, which is most of its work.
     line = (up if way == "up" else down).format(
         flags=flags.format(lean=_LEAN), local=shlex.quote(str(local)), remote=remote
     )

@@ -15,7 +15,8 @@ def test_save_on_sigterm_goes_ahead_of_queued_samples(ns, link):
             for number in range(200):
                 (SAMPLES / f"{number}.bin").write_bytes(os.urandom(MIB))
             time.sleep(3)
-            save(20, 4 * MIB)
+            # Its weights go up ahead of the marker, and must have the link then too.
+            save(20, 4 * MIB, before_marker=lambda: time.sleep(2))
             sys.exit(0)
 
         if not resume():

@@ -40,6 +40,8 @@ class Committer:
         self.loose = Loose(station, writer)
         self.progress = Progress(station.observer, station.board)
         self.on_commit: Callable[[], None] = lambda: None
+        self.busy = False
+        """Something is on its way to the bucket, be it only ahead of its marker."""
         self._idle: tuple[View, float] | None = None
         self._loose_due = 0.0
         self._lost_races = 0
@@ -49,6 +51,7 @@ class Committer:
         view = self._observer.look()
         if not urgent and self._idle and self._idle[0] is view and time.monotonic() < self._idle[1]:
             return False
+        self.busy = True
         try:
             worked = (
                 self._store_newest(view)
@@ -61,6 +64,8 @@ class Committer:
         except ChangedError as error:
             self._lose_race(error)
             return True
+        finally:
+            self.busy = False
         if not worked:
             now = time.monotonic()
             loose_in = self._loose_due - now if self._loose_due > now else math.inf
@@ -73,10 +78,6 @@ class Committer:
             "store", lambda: self.advance(urgent=True, backfill=backfill)
         ):
             pass
-
-    @property
-    def busy(self) -> bool:
-        return self.progress.busy
 
     def expects_more(self) -> bool:
         """Whether something on disk is not stored, and may yet be with no help from the trainer."""

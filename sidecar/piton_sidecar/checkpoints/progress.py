@@ -23,11 +23,6 @@ class Progress:
         self.unreadable: str | None = None
         observer.on_view.append(self._see)
 
-    @property
-    def busy(self) -> bool:
-        """Whether a checkpoint is on its way to the bucket."""
-        return bool(self._in_flight)
-
     def begin(self, saves: list[Save]) -> None:
         self._in_flight, self._begun = {save.identity for save in saves}, time.monotonic()
 

@@ -51,8 +51,9 @@ class Observer:
         """The same object as last time if no verdict can have changed."""
         # Read first: files that were listed before the trainer's exit are not its last word.
         trainer, view = self.trainer(), self._view
-        ended = trainer != "running" and (view is None or view.context.trainer != trainer)
-        tree = self.watcher.tree(fresh=fresh or ended)
+        # A commit's pins move ctimes with no event. A later scan would cost a second survey.
+        rescan = view is None or trainer not in ("running", view.context.trainer)
+        tree = self.watcher.tree(fresh=fresh or rescan)
         current = view and view.tree is tree and view.context.trainer == trainer
         if view is None or fresh or not current or time.monotonic() >= view.recheck_at:
             view = self._view = self._survey(tree, trainer)

@@ -20,10 +20,11 @@ def sidecar_restarts(ns, pod):
     return ns.get("pods", pod)["status"]["initContainerStatuses"][0]["restartCount"]
 
 
-def test_four_gib_file_moves_both_ways_in_under_100_mib(ns, record_property):
-    script = toy("""
+@pytest.mark.parametrize("mib", [512, pytest.param(4096, marks=pytest.mark.slow)])
+def test_large_file_moves_both_ways_in_under_100_mib(ns, record_property, mib):
+    script = toy(f"""
         if not resume():
-            save(10, 4096 * MIB)
+            save(10, {mib} * MIB)
         pause("end")
     """)
     ns.apply(ns.job("job", script, sidecar=limited_to(100)))

@@ -9,7 +9,9 @@ from tests.cluster.trainers import final_weights, torch_job
     ("script", "name", "victim"),
     [
         ("/trainers/sharded.py", "step-{}", 1),
-        ("/app/train.py --steps 40 --save-steps 10", "checkpoint-{}", 0),
+        pytest.param(
+            "/app/train.py --steps 40 --save-steps 10", "checkpoint-{}", 0, marks=pytest.mark.slow
+        ),
     ],
     ids=["dcp", "trainer"],
 )

@@ -105,6 +105,7 @@ def assert_survives(job, kills):
     assert starts[0] == 0 < starts[1]
 
 
+@pytest.mark.slow
 def test_plain_pytorch_overwriting_two_files(tmp_path):
     assert_survives(Job(tmp_path, sys.executable, "torch"), kills=2)
 

@@ -4,8 +4,10 @@ import io
 import json
 import os
 import pickle
+import random
 import tracemalloc
 import zipfile
+from pathlib import Path
 
 import joblib
 import numpy as np
@@ -37,7 +39,7 @@ SAMPLES = {
     "a.npy": written(lambda file: np.save(file, np.ones((3, 4)))),
     "a.npz": written(lambda file: np.savez_compressed(file, a=np.ones(3), b=np.ones(2))),
     "a.pkl": pickle.dumps({"dots": b"." * 2000, "array": np.ones(3)}),
-    "a.json": json.dumps({"a": [1, float("nan")], "b": "é"}, ensure_ascii=False).encode(),
+    "a.json": json.dumps({"a": [1, float("nan")], "b": "é}"}, ensure_ascii=False).encode(),
     "a.h5": files.hdf5(1),
     "nested.zip": files.zipped({"a": "1", "inner.pth": files.torch(1), "b": "2"}),
 }
@@ -113,11 +115,42 @@ def test_hdf5_that_was_never_closed_is_refused():
         ("__0_0.distcp", SAMPLES["a.pt"] * 2),
         ("vectors.index", b"another format"),
         ("DONE", b""),
+        ("tokens.bin", np.full(999, 640, np.uint16).tobytes()),
+        ("offsets.bin", np.array([70_000, 123, 5], np.int64).tobytes()),
+        ("offsets2.bin", np.array([70_000, 0x227B, 5], np.int64).tobytes()),
+        ("header-then-raw.pkl", pickle.dumps({"n": 9}) + b"\x80\x04B\xff\xff\xff\x7f" * 9),
+        ("comment.json", b'{\n  // the rate\n  "lr": 1\n}\n'),
+        ("comma.json", b'{"lr": 1,}'),
+        ("repr.json", str({"lr": None}).encode()),
+        ("latin.json", '{"a": "é"}'.encode("latin-1")),
+        ("wide.json", '{"a": 1}'.encode("utf-16")),
+        ("long.json", b"[" + b"1" * 5000 + b"]"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_whole_file_that_resembles_a_cut_one_passes(name, content):
     assert look(name, content).flaw is None
+
+
+@pytest.mark.parametrize("name", ["shard.dat", "weights.bin", "model.ckpt"])
+def test_raw_bytes_that_begin_like_a_pickle_pass(name):
+    chance = random.Random(0)
+    contents = [bytes([0x80, chance.randint(2, 5)]) + chance.randbytes(200) for _ in range(5000)]
+    assert [content for content in contents if look(name, content).flaw] == []
+
+
+@pytest.mark.parametrize("protocol", [2, 3, 4, 5])
+@pytest.mark.parametrize(
+    "value", [{"w": b"." * 99}, [1.5] * 20, (1, "a" * 99), np.ones(9), Path("a" * 99)], ids=type
+)
+def test_a_cut_pickle_is_known_under_any_name(protocol, value):
+    content = pickle.dumps(value, protocol)
+    assert "cut off" in look("state", content[:-1]).flaw
+    assert "cut off" in look("state", content + content[:-1]).flaw
+
+
+def test_cut_safetensors_are_known_under_any_name():
+    assert "cut off" in look("weights.bin", SAMPLES["a.safetensors"][:-1]).flaw
 
 
 @pytest.mark.parametrize("name", ["deepracer/front_facing_camera.pkl", "rlkit/ant_tasks.joblib"])

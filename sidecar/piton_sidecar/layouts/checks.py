@@ -16,10 +16,12 @@ from piton_sidecar.layouts.model import Contents
 EMPTY = "is empty"
 MAX_JSON = 16 << 20
 
+_HEAD = 64
 _ZIP = (b"PK\x03\x04", b"PK\x05\x06")
 _HDF5 = b"\x89HDF\r\n\x1a\n"
 _NPY = b"\x93NUMPY"
 _PICKLE = (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
+_PICKLE_SUFFIXES = (".pkl", ".pickle", ".joblib")
 _LEGACY_TORCH = b"\x8a\x0a" + 0x1950A86A20F9469CFC6C.to_bytes(10, "little")
 _TF_FOOTER = bytes.fromhex("57fb808b247547db")
 _NEVER_EMPTY = re.compile(r"\.(pth?|ckpt|safetensors|pkl|np[yz]|h5|keras|zip|json)$")
@@ -62,7 +64,7 @@ def open_regular(path: str | Path) -> IO[bytes]:
 
 
 def check(file: IO[bytes], size: int, name: str) -> Contents:
-    head = file.read(64)
+    head = file.read(_HEAD)
     file.seek(0)
     if name.endswith(".distcp"):  # Zips laid end to end, which only `.metadata` delimits.
         return _UNKNOWN
@@ -77,12 +79,12 @@ def check(file: IO[bytes], size: int, name: str) -> Contents:
     if head.startswith(_NPY):
         return _check_npy(file, size)
     # A header's length can begin like a pickle, so safetensors is tried first.
-    if head[4:9] == b"\0\0\0\0{" or (name.endswith(".safetensors") and size < 9):
+    if _is_safetensors(head, name):
         return _check_safetensors(file, size)
     if head.startswith(_PICKLE):
-        return (
-            _check_legacy_torch(file, size) if _LEGACY_TORCH in head else _check_pickle(file, size)
-        )
+        if _LEGACY_TORCH in head:
+            return _check_legacy_torch(file, size)
+        return _check_pickle(file, size, name)
     if name.endswith(".index"):
         file.seek(max(0, size - len(_TF_FOOTER)))
         return _WHOLE if size >= 48 and file.read(8) == _TF_FOOTER else _UNKNOWN
@@ -97,6 +99,13 @@ def _cut(why: str) -> Contents:
 
 def _compare(size: int, declared: int) -> Contents:
     return _WHOLE if size >= declared else _cut(f"it has {size:,} of {declared:,} bytes")
+
+
+def _is_safetensors(head: bytes, name: str) -> bool:
+    if name.endswith(".safetensors"):
+        return len(head) < 9 or head[4:9] == b"\0\0\0\0{"
+    # One array of int64 in 256 has a brace there too, but no text after it.
+    return head[4:10] == b'\0\0\0\0{"' and b"\0" not in head[10:40]
 
 
 def _check_safetensors(file: IO[bytes], size: int) -> Contents:
@@ -145,8 +154,8 @@ def _check_npy(file: IO[bytes], size: int) -> Contents:
     return _compare(size, start + count * int(element[2]))
 
 
-def _check_pickle(file: IO[bytes], size: int) -> Contents:
-    """Several pickles may follow one another in a file."""
+def _check_pickle(file: IO[bytes], size: int, name: str) -> Contents:
+    """Several pickles may follow one another in a file, and raw bytes may follow them."""
     first = found = pickles.scan(file, size)
     budget = pickles.MAX_OPCODES - first.opcodes
     while found.ending == "stop" and file.tell() < size:
@@ -155,7 +164,8 @@ def _check_pickle(file: IO[bytes], size: int) -> Contents:
         file.seek(-1, os.SEEK_CUR)
         found = pickles.scan(file, size, budget)
         budget -= found.opcodes
-    if found.ending == "cut":
+    named = name.endswith(_PICKLE_SUFFIXES) or (size < _HEAD and _NEVER_EMPTY.search(name))
+    if found.ending == "cut" and (found.genuine or (named and found is first)):
         return _cut("the pickle has no end")
     return Contents(None, found.ending == "stop", first.facts, frozenset(first.mentions))
 
@@ -175,14 +185,18 @@ def _check_legacy_torch(file: IO[bytes], size: int) -> Contents:
 
 
 def _check_json(data: bytes) -> Contents:
-    if not data.removeprefix(b"\xef\xbb\xbf").lstrip().startswith((b"{", b"[")):
+    text = data.decode(json.detect_encoding(data), errors="replace").strip()
+    if not text.startswith(("{", "[")):
         return _UNKNOWN
     try:
-        json.loads(data)
-    except RecursionError:
-        return _UNKNOWN
-    except ValueError as error:
-        if isinstance(error, json.JSONDecodeError) and error.msg == "Extra data":
+        json.loads(text)
+    except json.JSONDecodeError as error:
+        if error.msg == "Extra data":
             return _UNKNOWN  # JSON Lines, of which any number is whole.
+        ran_out = error.pos == len(text) or error.msg.startswith("Unterminated string")
+        if text.endswith(("}", "]")) and not ran_out:
+            return _UNKNOWN  # A dialect, with comments or trailing commas.
         return _cut("it is not valid JSON")
+    except (ValueError, RecursionError):
+        return _UNKNOWN
     return _WHOLE

@@ -34,6 +34,8 @@ class Storage(NamedTuple):
 class Pickle:
     ending: Literal["stop", "cut", "unknown"] = "unknown"
     """`unknown`: it is no plain pickle, or is too long to follow."""
+    genuine: bool = False
+    """It opens as a pickler's work does. Two bytes of magic are often met in raw numbers."""
     facts: dict[str, float] = field(default_factory=dict)
     mentions: set[str] = field(default_factory=set)
     storages: dict[str, Storage] = field(default_factory=dict)
@@ -89,6 +91,13 @@ def _argument(file: IO[bytes], size: int, opcode: pickletools.OpcodeInfo) -> byt
     return b""
 
 
+def _is_opening(name: str, argument: bytes, position: int) -> bool:
+    """A frame of a likely length right after the protocol, or a first value with memo number 0."""
+    if position == 2:
+        return name == "FRAME" and not any(argument[4:])
+    return name == "BINPUT" and argument == b"\0"
+
+
 class _Reader:
     """Keeps the last few plain values instead of a stack, which is enough to read pairs."""
 
@@ -100,6 +109,8 @@ class _Reader:
         self._depth = 0
 
     def follow(self, name: str, argument: bytes) -> None:
+        if not self._memo_size:
+            self.found.genuine |= _is_opening(name, argument, self.found.opcodes)
         if name in _TEXTS:
             self._text(argument.decode(errors="replace"))
         elif name in ("BINPUT", "LONG_BINPUT", "MEMOIZE"):

@@ -77,4 +77,6 @@ class Progress:
         )
         board.pending("checkpoints", sum(entry.size for entry in files.values()))
         board.update(layout=view.survey.layout)
-        board.warn("HeuristicLayout", view.survey.caveat if view.survey.units else None)
+        # A save begins as an empty directory, which does not yet show whose it is.
+        if any(view.tree[path].kind != "dir" for unit in view.survey.units for path in unit.paths):
+            board.warn("HeuristicLayout", view.survey.caveat)

@@ -94,7 +94,6 @@ class Observer:
             history=self.history,
             stored={name: held.entries for name, held in self.ledger.units.items()},
             nodes=self.nodes,
-            trainer_root=self.settings.path,
         )
         found = survey(self.evidence, self.layout, context)
         saves = find_saves(found, tree, self.ledger)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 
 from piton.config.layout import Rules
+from piton.run.names import parents
 from piton_sidecar.disk.tree import Entry
 from piton_sidecar.layouts import conventions, names
 from piton_sidecar.layouts.model import Context, Evidence
@@ -57,15 +58,10 @@ def set_aside(tree: Mapping[str, Entry], rules: Rules) -> Groups:
     return groups
 
 
-def ancestors(path: str) -> frozenset[str]:
-    parts = path.split("/")
-    return frozenset("/".join(parts[:count]) for count in range(1, len(parts)))
-
-
 def _containers(groups: Groups, rules: Rules) -> frozenset[str]:
     """Directories that hold checkpoints, whatever their names suggest: run_1 in run_1/100."""
     holders = {names.parent(path) for path in groups.rest if names.base(path) == rules.marker}
-    return frozenset().union(*map(ancestors, holders | groups.pointers)) - holders
+    return frozenset().union(*map(parents, holders | groups.pointers)) - holders
 
 
 def by_pattern(tree: Mapping[str, Entry], pattern: str, containers: frozenset[str]) -> list[Save]:

@@ -87,8 +87,6 @@ class Context:
     """Checkpoints that were committed from this disk or restored to it, by name, as they were."""
     nodes: int = 1
     """Above 1, the tree unites this many disks, and `Entry.node` tells them apart."""
-    trainer_root: str = ""
-    """The directory as the trainer names it, for absolute paths in pointers."""
 
 
 @dataclass(frozen=True)

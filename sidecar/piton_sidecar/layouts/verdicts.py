@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from piton.config.layout import Layout, Rules
+from piton.run.names import parents
 from piton_sidecar.disk.tree import Entry
 from piton_sidecar.layouts import conventions, grouping, markers, names, needs, records, shapes
 from piton_sidecar.layouts.evidence import CHANGING, OPEN
@@ -80,7 +81,7 @@ def share(tree: Mapping[str, Entry], layout: Layout, detected: str, name: str) -
     rest = grouping.set_aside(tree, rules).rest
     inside = {path for path in rest if f"{path}/".startswith(f"{name}/")}
     if rules.checkpoints:
-        saves = grouping.by_pattern(rest, rules.checkpoints, grouping.ancestors(name))
+        saves = grouping.by_pattern(rest, rules.checkpoints, frozenset(parents(name)))
         return frozenset(inside.union(*(save.entries for save in saves if save.name == name)))
     if name == FIXED:
         return frozenset(path for path in rest if not names.lies_in(path, names.LOGS))

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 MAX_THREADS = 64
+_CGROUP = Path("/sys/fs/cgroup")
 _MEMORY_PER_THREAD = 4 * 2**20
 """Several times what a thread uses, which leaves the rest of the limit to the process."""
 
@@ -17,14 +18,16 @@ class Concurrency:
     """Large parts cost CPU. One core fills about eight connections of 80 MB/s over TLS."""
 
 
-def default_concurrency(cgroup: Path = Path("/sys/fs/cgroup")) -> Concurrency:
+def usable_cores(cgroup: Path = _CGROUP) -> float:
     cores = float(len(os.sched_getaffinity(0)))
     quota = _numbers(cgroup, "cpu.max") or _numbers(
         cgroup, "cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"
     )
-    if len(quota) == 2:
-        cores = min(cores, quota[0] / quota[1])
-    most = MAX_THREADS
+    return min(cores, quota[0] / quota[1]) if len(quota) == 2 else cores
+
+
+def default_concurrency(cgroup: Path = _CGROUP) -> Concurrency:
+    cores, most = usable_cores(cgroup), MAX_THREADS
     for limit in _numbers(cgroup, "memory.max") or _numbers(cgroup, "memory/memory.limit_in_bytes"):
         most = min(most, limit // _MEMORY_PER_THREAD)
     return Concurrency(

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from piton.store.cancel import Scope, current_scope
 from piton.store.limits import Concurrency
-from piton.store.meter import meter
+from piton.store.meter import Meter, meter
 
 _LARGE = 2**20
 
@@ -29,8 +29,8 @@ class Workers:
         scope = Scope(self.scope, current_scope())
         scope.check()
         queue = deque(tasks)
-        with meter.expecting(sum(task.size for task in queue) if report else 0) as advance:
-            self._run(_Batch(scope, advance if report else None), queue)
+        with (meter if report else Meter()).expecting(sum(task.size for task in queue)) as advance:
+            self._run(_Batch(scope, advance), queue)
 
     def _run(self, batch: "_Batch", queue: deque[Task]) -> None:
         if not self._concurrency.requests or len(queue) <= 1:
@@ -46,7 +46,7 @@ class Workers:
 
 
 class _Batch:
-    def __init__(self, scope: Scope, progress: Callable[[int], None] | None) -> None:
+    def __init__(self, scope: Scope, progress: Callable[[int], None]) -> None:
         self.scope = scope
         self.errors: list[BaseException] = []
         self._progress = progress
@@ -83,5 +83,4 @@ class _Batch:
                 return
             self.scope.check()
             task.run()
-            if self._progress:
-                self._progress(task.size)
+            self._progress(task.size)

@@ -3,7 +3,6 @@
 import base64
 import http.client
 import io
-import os
 import socket
 import ssl
 import threading
@@ -12,15 +11,16 @@ import weakref
 from collections import deque
 from collections.abc import Mapping
 from contextlib import suppress
-from functools import cache
 from urllib.parse import SplitResult, unquote, urlsplit
 
 from piton.errors import ChangedError, ConfigError
 from piton.store.base import Counters
 from piton.store.body import CHUNK, Body
 from piton.store.cancel import Scope, current_scope
+from piton.store.limits import usable_cores
 from piton.store.s3.address import is_loopback
 from piton.store.s3.profile import variable
+from piton.store.s3.tls import RecordReader, tls_context
 from piton.store.s3.wire import Response, request_head
 
 NETWORK_ERRORS = (OSError, http.client.HTTPException)
@@ -59,6 +59,7 @@ class Pool:
     ) -> None:
         self.counters, self.timeout = counters, timeout
         self.pace = Pace(max_bytes_per_second) if max_bytes_per_second else None
+        self.decrypting = threading.Semaphore(max(1, int(usable_cores() / 2)))
         self._verify, self._proxy = verify, proxy
         self._idle: dict[SplitResult, deque[Connection]] = {}
         self._tls_lock = threading.Lock()
@@ -92,7 +93,7 @@ class Pool:
         link: http.client.HTTPConnection
         if origin.scheme == "https":
             with self._tls_lock:
-                context = _tls_context(self._verify)
+                context = tls_context(self._verify)
             link = http.client.HTTPSConnection(peer, timeout=timeout, context=context)
             if proxy:
                 link.set_tunnel(origin.netloc, headers=_proxy_headers(proxy))
@@ -117,7 +118,12 @@ class Connection:
         # Not the pool itself: that cycle would keep the sockets of a dropped store open.
         self._counters, self._pace, self._pool = pool.counters, pool.pace, weakref.ref(pool)
         self._socket, self._proxy = sock, proxy
-        self._stream = io.BufferedReader(sock.makefile("rb", buffering=0), _BUFFER)
+        raw: io.RawIOBase = (
+            RecordReader(sock, pool.decrypting)
+            if isinstance(sock, ssl.SSLSocket)
+            else sock.makefile("rb", buffering=0)
+        )
+        self._stream = io.BufferedReader(raw, _BUFFER)
         self._scope: Scope | None = None
         self._response: Response | None = None
         self._reusable = False
@@ -186,30 +192,6 @@ class Connection:
                 self._socket.sendall(head + piece if head else piece)
                 self._counters.bytes_sent += len(piece)
                 head = b""
-
-
-def _tls_context(verify: bool | str) -> ssl.SSLContext:
-    if not isinstance(verify, str):
-        return _load_tls_context(verify, 0)
-    try:
-        return _load_tls_context(verify, os.stat(verify).st_mtime_ns)
-    except (OSError, ValueError) as error:
-        raise ConfigError(f"cannot load the CA bundle {verify}: {error}; give a PEM file") from None
-
-
-@cache
-def _load_tls_context(verify: bool | str, version: int) -> ssl.SSLContext:
-    """`version` makes a rotated bundle load again."""
-    if isinstance(verify, str):
-        return ssl.create_default_context(cafile=verify)
-    context = ssl.create_default_context()
-    if not verify:
-        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
-    elif not context.get_ca_certs():
-        import certifi  # A slim image may have no certificates of its own.
-
-        context.load_verify_locations(certifi.where())
-    return context
 
 
 def _proxy_for(origin: SplitResult, proxy: str | None) -> SplitResult | None:

@@ -6,8 +6,7 @@ http.client reads headers with the email package, which nearly doubles the cost 
 import re
 from collections.abc import Mapping
 from http.client import BadStatusLine, HTTPException, RemoteDisconnected
-from io import BufferedReader
-from socket import SocketIO
+from io import BufferedReader, RawIOBase
 
 from piton.errors import ConfigError
 
@@ -27,7 +26,7 @@ def request_head(method: str, target: str, headers: Mapping[str, str]) -> bytes:
 class Response:
     """Raises HTTPException if it is malformed or cut short."""
 
-    def __init__(self, stream: "BufferedReader[SocketIO]", method: str) -> None:
+    def __init__(self, stream: "BufferedReader[RawIOBase]", method: str) -> None:
         self._stream = stream
         self.status = 100
         while self.status < 200:

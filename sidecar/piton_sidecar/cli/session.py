@@ -12,6 +12,7 @@ from piton_sidecar.cli.options import storage_at
 from piton_sidecar.cli.workspace import local_holder
 from piton_sidecar.engine.control import Control, StoppedError
 from piton_sidecar.engine.holding import Holding, probe
+from piton_sidecar.engine.signals import catch
 
 LEASE = 10.0
 
@@ -24,10 +25,7 @@ class Session:
         self.store: Store = open_store(self.storage)
         self.journal = Journal(self.store)
         self.control = Control(patience=0)
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, self._stop)
-        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As it is under nohup.
-            signal.signal(signal.SIGHUP, self._stop)
+        catch((signal.SIGINT, signal.SIGTERM, signal.SIGHUP), self._stop)
 
     def newest(self) -> Entry:
         entry = self.control.persist("store", self.journal.newest)

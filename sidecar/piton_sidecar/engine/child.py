@@ -11,6 +11,7 @@ from types import FrameType
 
 from piton.errors import ConfigError
 from piton_sidecar.engine.control import Control, StoppedError
+from piton_sidecar.engine.signals import catch
 from piton_sidecar.engine.site import Role, Site
 
 STOP_SECONDS = 10.0
@@ -43,10 +44,7 @@ class Supervisor:
 
     def run(self, command: Sequence[str], variables: Mapping[str, str]) -> int:
         """The command's status, as a shell gives it. Raises if its work is not stored."""
-        for number in (*_ENDING, *_PASSING):
-            # Under nohup. With a handler here, the command would not inherit the ignoring.
-            if not (number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN):
-                signal.signal(number, self._on_signal)
+        catch((*_ENDING, *_PASSING), self._on_signal)
         try:
             self._role.start()
             self._control.check()

@@ -70,7 +70,7 @@ class _Input:
                     while batch := list(islice(names, BATCH_FILES)):
                         self._download(batch, staging)
                         list(pool.map(lambda name: self._install(name, staging), batch))
-        log.info("input %s: fetched %d of %d files", self.url, len(missing), len(self.objects))
+        log.info("fetched %d of %d files from %s", len(missing), len(self.objects), self.url)
 
     def _is_present(self, name: str) -> bool:
         path, info = self.directory / name, self.objects[name]

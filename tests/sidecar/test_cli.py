@@ -20,7 +20,7 @@ from piton.errors import ConfigError
 from piton.store import open_store
 from piton_sidecar import cli
 from piton_sidecar.cli.jobfile import read_spec
-from tests.support import ROOT
+from tests.support import ROOT, tool
 from tests.support.runs import (
     PITON,
     contents,
@@ -239,6 +239,7 @@ def test_a_job_file_reads_the_same_however_it_was_saved(tmp_path, saved):
         (JOB.replace("\n  ", "\n"), "has no spec"),
         (f"```yaml\n{JOB}```", "line 1 is not valid YAML: found character '`'"),
         (JOB.replace("path: ", "path:\xa0"), "line 9 has a no-break space"),
+        (JOB + "  checkpoints: {keep: {last: 3}}\n", "line 11 repeats the key 'checkpoints'"),
         ("a: " + "[" * 2000, "nested too deeply"),
     ],
 )
@@ -255,6 +256,17 @@ def test_every_command_has_help_with_an_example():
             f"piton {name} "
             in CliRunner().invoke(cli.piton, [name, "--help"]).output.partition("Example")[2]
         )
+
+
+@pytest.mark.parametrize(
+    ("words", "offered"),
+    [(["r"], ["restore", "rollback"]), (["ls", "gpt", "--na"], ["--namespace"]), (["ls", ""], [])],
+)
+def test_kubectl_completes_the_plugins_words(words, offered):
+    command = [tool("kubectl"), "__complete", "piton", *words]
+    environment = {"PATH": str(Path(sys.executable).parent), "KUBECONFIG": os.devnull}
+    output = subprocess.check_output(command, env=environment, text=True)
+    assert [line for line in output.splitlines() if not line.startswith(":")] == offered
 
 
 def test_no_summary_is_cut_off_in_the_list_of_commands():

@@ -26,6 +26,20 @@ _FOR_KUBERNETES = (
 )
 
 
+class _Loader(yaml.SafeLoader):
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        mapping, seen = super().compose_mapping_node(anchor), set()
+        for key in (key for key, _ in mapping.value if isinstance(key, yaml.ScalarNode)):
+            if key.value in seen and key.value != "<<":
+                log.warning(
+                    "line %d repeats the key %r, and only the last counts; merge them",
+                    key.start_mark.line + 1,
+                    key.value,
+                )
+            seen.add(key.value)
+        return mapping
+
+
 def read_spec(path: Path) -> dict[str, Any]:
     documents = [each for each in _documents(path) if isinstance(each, dict)]
     if len(documents) == 1 and isinstance(items := documents[0].get("items"), list):
@@ -80,7 +94,7 @@ def _documents(path: Path) -> list[Any]:
             line_number,
         )
     try:
-        return [each for each in yaml.safe_load_all(data) if each is not None]
+        return [each for each in yaml.load_all(data, _Loader) if each is not None]
     except yaml.MarkedYAMLError as error:
         # Without the excerpt: the file may hold a Secret too.
         line = f" line {error.problem_mark.line + 1}" if error.problem_mark else ""

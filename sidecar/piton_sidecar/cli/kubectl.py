@@ -6,6 +6,7 @@ import json
 import os
 import re
 import subprocess
+import sys
 import tempfile
 import threading
 from collections import deque
@@ -16,6 +17,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 import click
+from click.shell_completion import ShellComplete
 
 from piton.config import Storage
 from piton.errors import ConfigError, UnavailableError
@@ -139,3 +141,11 @@ def plugin() -> None:
 
 def main() -> None:
     cli.main(plugin, "kubectl piton")
+
+
+def complete() -> None:
+    """kubectl's own completion calls this with the words so far, the unfinished one last."""
+    *words, unfinished = sys.argv[1:] or [""]
+    for item in ShellComplete(plugin, {}, "kubectl piton", "").get_completions(words, unfinished):
+        if item.type == "plain":
+            click.echo(item.value)

@@ -15,6 +15,11 @@ def middle(samples, figure):
     return median(sample[figure] for sample in samples)
 
 
+def spread(values, unit=1, digits=2):
+    low, middle, high = (f"{unit * each(values):.{digits}f}" for each in (min, median, max))
+    return f"{middle} ({low}-{high})"
+
+
 def table(results):
     lines = [
         "| Work | Client | Wall, s (range) | CPU, s | Peak, MiB | Data on the link |",
@@ -24,9 +29,9 @@ def table(results):
         for client, samples in clients.items():
             walls = [sample["wall"] for sample in samples]
             share = f"{middle(samples, 'share'):.1%}" if "share" in samples[0] else ""
-            spread = f"{min(walls):.2f}-{max(walls):.2f}" if walls[1:] else "one run"
+            wall = spread(walls) if walls[1:] else f"{walls[0]:.2f} (one run)"
             lines.append(
-                f"| {row} | {client} | {median(walls):.2f} ({spread}) "
+                f"| {row} | {client} | {wall} "
                 f"| {middle(samples, 'cpu'):.2f} | {middle(samples, 'memory'):.0f} | {share} |"
             )
     return "\n".join(lines)

@@ -34,6 +34,7 @@ import webdataset  # noqa: E402
 from s3torchconnector import S3ClientConfig, S3IterableDataset  # noqa: E402
 from webdataset.tariterators import group_by_keys, tar_file_expander  # noqa: E402
 
+from bench._chart import spread  # noqa: E402
 from bench._link import Link  # noqa: E402
 from piton.data import Dataset  # noqa: E402
 from tests.support.servers import Minio  # noqa: E402
@@ -234,10 +235,7 @@ def compare(work, repeats):
 
 def show(row, results):
     def cell(passes, figure, digits):
-        values = [each[figure] for each in passes]
-        return "{:.{n}f} ({:.{n}f}-{:.{n}f})".format(
-            median(values), min(values), max(values), n=digits
-        )
+        return spread([each[figure] for each in passes], digits=digits)
 
     walls = {name: median(each["wall"] for each in passes) for name, passes in results.items()}
     for name, passes in results.items():

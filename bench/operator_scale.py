@@ -14,6 +14,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
+from bench._site import usage
 from piton_operator.builders.attempt import trial_pod
 from tests.operator.plane import ControlPlane, Namespace, Operator
 from tests.operator.samples import manifest, template
@@ -92,11 +93,6 @@ def wait_for_quiet(operator):
     return before
 
 
-def peak_mib(operator):
-    status = Path(f"/proc/{operator.process.pid}/status").read_text()
-    return int(re.search(r"VmHWM:\s+(\d+)", status)[1]) / 1024
-
-
 def metric(operator, name):
     return float(re.search(rf"^{name} (\S+)", operator.metrics(), re.M)[1])
 
@@ -148,7 +144,7 @@ def measure(count, options):
         before = wait_for_quiet(operator)
         time.sleep(options.idle)
         print(f"  writes in {options.idle} idle seconds: {operator.writes() - before:.0f}")
-        print(f"  peak memory: {peak_mib(operator):.0f} MiB", flush=True)
+        print(f"  peak memory: {usage(operator.process.pid)['memory']:.0f} MiB", flush=True)
 
 
 if __name__ == "__main__":

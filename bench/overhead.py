@@ -19,6 +19,7 @@ from statistics import median
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
+from bench._chart import spread
 from bench._clients import PITON
 from bench._site import Checkpoint, Site, await_commit, usage
 from piton.config import Checkpoints
@@ -36,11 +37,6 @@ from tests.support.servers import Minio
 REPEATS = 5
 IDLE_SECONDS = 400
 """Long enough to take in a full scan, of which there are few beside so many files."""
-
-
-def spread(values, unit=1, digits=2):
-    low, middle, high = (f"{unit * each(values):.{digits}f}" for each in (min, median, max))
-    return f"{middle} ({low}-{high})"
 
 
 def ready(server, work, scale):

@@ -16,6 +16,8 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
+from bench._chart import spread
+from bench._site import usage
 from piton.streams import Tail
 from tests.follow.rig import Trainer
 from tests.support.servers import Minio
@@ -42,11 +44,6 @@ def piton(*arguments):
             process.terminate()
 
 
-def cpu_seconds(process):
-    fields = Path(f"/proc/{process.pid}/stat").read_text().rpartition(")")[2].split()
-    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
-
-
 def wait_until_stored(process):
     process.stdin.write(b"\n")
     process.stdin.flush()
@@ -55,12 +52,12 @@ def wait_until_stored(process):
 
 def mirror(process, samples, numbers, pause=0.0):
     """The seconds from the first write until all is stored, and Piton's CPU seconds."""
-    started, cpu = time.monotonic(), cpu_seconds(process)
+    started, cpu = time.monotonic(), usage(process.pid)["cpu"]
     for number in numbers:
         (samples / f"sample_{number}.bin").write_bytes(b"%01024d" % number)
         time.sleep(pause)
     wait_until_stored(process)
-    return time.monotonic() - started, cpu_seconds(process) - cpu
+    return time.monotonic() - started, usage(process.pid)["cpu"] - cpu
 
 
 def scale(root, count, idle_seconds):
@@ -73,15 +70,15 @@ def scale(root, count, idle_seconds):
         figures = mirror(process, samples, range(count))
         assert len(list(root.glob("run/samples/node-0/*/*"))) == count
         if idle_seconds:
-            busy = cpu_seconds(process)
+            busy = usage(process.pid)["cpu"]
             time.sleep(idle_seconds)
-            idle = (cpu_seconds(process) - busy) / idle_seconds
+            idle = (usage(process.pid)["cpu"] - busy) / idle_seconds
             more = range(count, count + TRICKLE_SAMPLES)
             seconds, cpu = mirror(process, samples, more, TRICKLE_PAUSE)
-            peak = Path(f"/proc/{process.pid}/status").read_text().split("VmHWM:")[1].split()[0]
+            peak = usage(process.pid)["memory"]
             print(
                 f"beside {count:,} samples: {idle:.1%} of a core when idle, {cpu / seconds:.1%} for"
-                f" {1 / TRICKLE_PAUSE:.0f} new ones a second; peak {int(peak) >> 10} MiB"
+                f" {1 / TRICKLE_PAUSE:.0f} new ones a second; peak {peak:.0f} MiB"
             )
     return figures
 
@@ -95,11 +92,9 @@ def compare(count, repeats, idle_seconds):
     for column, name in enumerate(("until stored", "CPU")):
         few, many = ([run[column] for run in runs] for runs in found.values())
         ratio = statistics.median(many) / statistics.median(few)
-        print(f"{name}: {spread(few)} for {count:,}, {spread(many)} for ten times: {ratio:.1f} x")
-
-
-def spread(seconds):
-    return f"{statistics.median(seconds):.1f} s ({min(seconds):.1f} to {max(seconds):.1f})"
+        print(
+            f"{name}: {spread(few)} s for {count:,}, {spread(many)} s for ten times: {ratio:.1f}x"
+        )
 
 
 def delays(name, act, arrived):

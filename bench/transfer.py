@@ -105,7 +105,7 @@ def arguments():
     parser.add_argument("--scale", type=float, default=1, help="of large sizes and small counts")
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument(
-        "--finalists", type=int, help="repeat only this many of the fastest peers of each row"
+        "--finalists", type=int, default=1, help="repeat only so many of the fastest peers; 0: all"
     )
     for flag, choices in (("--rows", ROWS), ("--links", LINKS), ("--clients", _clients.NAMES)):
         parser.add_argument(flag, nargs="+", choices=choices, default=choices)

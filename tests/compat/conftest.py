@@ -1,6 +1,26 @@
+import threading
+
 import pytest
 
+from piton.exchange import sender
 from tests.compat.helpers import data_store
+
+
+@pytest.fixture(autouse=True)
+def heartbeats(monkeypatch):
+    """Stops those of writers left open, which would go on to log errors in later tests."""
+    started, keep_beating = {}, sender._keep_beating
+
+    def noted(ref, quiet, interval):
+        started[threading.current_thread()] = quiet
+        keep_beating(ref, quiet, interval)
+
+    monkeypatch.setattr(sender, "_keep_beating", noted)
+    yield started
+    for quiet in started.values():
+        quiet.set()
+    for thread in started:
+        thread.join()
 
 
 @pytest.fixture

@@ -166,6 +166,22 @@ def test_a_slow_save_keeps_beating(coach, proxy, bucket, tmp_path):
         saving.result().close()
 
 
+def test_a_block_that_fails_to_finish_stops_beating(coach, proxy):
+    trainer = coach("a")
+    trainer.signal_ready()
+    proxy.answer(403, method="PUT", key=r"^\.finished")
+    with pytest.raises(ForbiddenError), trainer:
+        pass
+    assert coach("worker").writer_state() == "closed"
+
+
+def test_a_failed_setup_stops_beating(coach, proxy, heartbeats, tmp_path):
+    proxy.answer(403, method="PUT", key="meta")
+    with pytest.raises(ForbiddenError):
+        coach("a").setup_checkpoint_dir(str(write(tmp_path / "earlier", checkpoint(1))))
+    assert [quiet.is_set() for quiet in heartbeats.values()] == [True]
+
+
 def test_a_writer_that_was_replaced_is_refused(coach, bucket, tmp_path):
     first = save(coach, tmp_path / "a", checkpoint(1))
     save(coach, tmp_path / "b", checkpoint(5))

@@ -3,6 +3,7 @@
 import os
 import secrets
 from collections.abc import Callable
+from contextlib import closing
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -86,13 +87,13 @@ class S3DataStore:
             raise NotFoundError(f"{crd} has none of the pointers {', '.join(pointers.NAMES)}")
         sender = Sender(self._store, secrets.token_hex(16), lease=self._lease)
         self.close()
-        if crd:
-            Saver(self._store, sender).save(Path(crd).absolute(), markers=False)
-        else:
-            with sender.locked():
-                for marker in (FINISHED, READY):
-                    sender.mark(marker, False)
-        sender.close()
+        with closing(sender):
+            if crd:
+                Saver(self._store, sender).save(Path(crd).absolute(), markers=False)
+            else:
+                with sender.locked():
+                    for marker in (FINISHED, READY):
+                        sender.mark(marker, False)
 
     def signal_ready(self) -> None:
         self._announce(READY)
@@ -158,9 +159,9 @@ class S3DataStore:
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         try:
-            if self._sender and error is None:
-                self.flush_finished()
-            self.close()
+            with closing(self):
+                if self._sender and error is None:
+                    self.flush_finished()
         except Exception as second:
             if error is None:
                 raise

@@ -76,6 +76,20 @@ def test_sidecar_gets_the_variable_that_a_sub_path_needs_and_no_other():
     assert environment(pod(template=with_expression), "piton").keys() & {"RUN", "TOKEN"} == {"RUN"}
 
 
+def test_sub_path_built_from_other_variables_is_the_same_for_the_sidecar():
+    with_expression = on_volume("/checkpoints", subPathExpr="$(RUN)")
+    container(with_expression, "trainer")["env"] = [
+        {"name": "TOKEN", "value": "secret"},
+        {"name": "TEAM", "value": "vision"},
+        {"name": "HOME_DIR", "value": "teams/$(TEAM)"},
+        {"name": "RUN", "value": "$(HOME_DIR)/$(PITON_NODE_RANK)/$$(TOKEN)"},
+    ]
+    built = pod(template=with_expression)
+    sidecar, trainer = (environment(built, name, rank=2) for name in ("piton", "trainer"))
+    assert sidecar["RUN"] == trainer["RUN"] == "teams/vision/2/$(TOKEN)"
+    assert "TOKEN" not in sidecar
+
+
 def test_inputs_may_share_and_nest_directories():
     inputs = [{"url": "s3://abc/x", "path": path} for path in ("/data/sub", "/data", "/data")]
     built = pod(inputs=inputs)

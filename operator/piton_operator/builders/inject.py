@@ -13,6 +13,7 @@ from piton_operator.builders.volumes import (
     Mounts,
     check_sharing,
     plan_mounts,
+    references,
 )
 from piton_operator.names import Object
 from piton_operator.spec import RefusedError, Spec
@@ -91,8 +92,7 @@ def inject(
         log_format=defaults.log_format,
     )
     env = _sidecar_variables(spec, launch, settings)
-    ours = {variable["name"] for variable in env}
-    env += [item for item in trainer["env"] if item["name"] in mounts.variables - ours]
+    env += _borrowed_variables(trainer, mounts, ours={variable["name"] for variable in env})
 
     if mounts.in_memory():
         defaults = defaults.without_memory_limit()
@@ -147,6 +147,19 @@ def _prepare_trainer(trainer: Object, spec: Spec, launch: Launch, mounts: Mounts
     variables = [{"name": n, "value": literal(path)} for n, path in directories.items() if path]
     add_variables(trainer, [*variables, {"name": contract.RANK_VARIABLE, **launch.rank}])
     return str(for_sidecar)
+
+
+def _borrowed_variables(trainer: Object, mounts: Mounts, ours: set[str]) -> list[Object]:
+    """Those that the mounts need, and the earlier ones that their values refer to.
+
+    The kubelet leaves an unknown $(NAME) as it is, so the sidecar would watch another directory.
+    """
+    needed, borrowed = mounts.variables - ours, []
+    for item in reversed(trainer["env"]):
+        if item["name"] in needed:
+            borrowed.append(item)
+            needed |= references(str(item.get("value", ""))) - ours
+    return borrowed[::-1]
 
 
 def _sidecar_variables(spec: Spec, launch: Launch, settings: PodSettings) -> list[Object]:

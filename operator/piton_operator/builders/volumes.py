@@ -50,6 +50,11 @@ class Mounts:
         return beside / ".piton" / owner
 
 
+def references(text: str) -> set[str]:
+    """The variables that the kubelet expands in it. $$ is an escaped $."""
+    return set(re.findall(r"\$\(([^)]+)\)", text.replace("$$", "")))
+
+
 def plan_mounts(spec: Spec, trainer: Object, volumes: list[Object]) -> Mounts:
     """Use the trainer's volume where one covers a path, and our own emptyDir elsewhere."""
     mounts = Mounts(sidecar=[{"name": OWN_VOLUME, "mountPath": str(OWN_ROOT)}])
@@ -99,7 +104,7 @@ def _share(mounts: Mounts, path: PurePosixPath, mount: Object, volume: Object) -
         # Only the kubelet can expand it, so the sidecar gets the same part of the volume.
         root = ROOT / "mounts" / mount["mountPath"].strip("/").replace("/", "_")
         shared = {"name": mount["name"], "mountPath": str(root), "subPathExpr": expression}
-        mounts.variables.update(re.findall(r"\$\(([^)]+)\)", expression))
+        mounts.variables.update(references(expression))
     else:
         root = OWN_ROOT if mount["name"] == OWN_VOLUME else ROOT / "volumes" / mount["name"]
         shared = {"name": mount["name"], "mountPath": str(root)}

@@ -126,6 +126,12 @@ def test_bare_torchrun_finds_its_peers_and_the_users_variables_win():
     assert service["spec"]["selector"].items() <= built["metadata"]["labels"].items()
 
 
+@pytest.mark.parametrize("none", [0, "0"])
+def test_a_limit_of_no_gpus_does_not_ask_torchrun_for_no_processes(none):
+    built = pod(template=template({"resources": {"limits": {"nvidia.com/gpu": none}}}))
+    assert "PET_NPROC_PER_NODE" not in environment(built, "trainer")
+
+
 def test_followers_checkpoint_path_is_its_state_directory():
     built = pod(role="Follower")
     assert environment(built, "trainer")["PITON_STATE_DIR"] == "/checkpoints"

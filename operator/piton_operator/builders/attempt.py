@@ -147,7 +147,8 @@ def _add_rendezvous(template: Object, spec: Spec, job: str, service: str) -> Non
     """What a bare `torchrun train.py` reads."""
     pod_spec, trainer = template["spec"], find_trainer(template, spec)
     values = {"PET_NNODES": spec.nodes}
-    if gpus := trainer.get("resources", {}).get("limits", {}).get("nvidia.com/gpu"):
+    gpus = trainer.get("resources", {}).get("limits", {}).get("nvidia.com/gpu")
+    if gpus and gpus != "0":
         values["PET_NPROC_PER_NODE"] = gpus
     # torchrun would kill its workers 30 s after SIGTERM, in the middle of a last save.
     values["TORCH_ELASTIC_SHUTDOWN_TIMEOUT"] = pod_spec["terminationGracePeriodSeconds"]

@@ -33,7 +33,7 @@ class Saver:
         found = local.read_pointers(directory)
         name = pointers.resolve(found, str(directory), str(directory))
         files = _checkpoint_files(directory, name, only_current=pointers.COACH in found)
-        artifacts, clashes = _artifacts(experiment, files)
+        artifacts, clashes = _artifacts(experiment, files) if experiment else ({}, [])
         with self._sender.locked() as new_run:
             if new_run:
                 self._sender.mark(FINISHED, False)
@@ -126,14 +126,12 @@ def _raise_unless_absent(error: OSError) -> None:
         raise error
 
 
-def _artifacts(
-    experiment: Path | None, taken: Mapping[str, Path]
-) -> tuple[dict[str, Path], list[Path]]:
+def _artifacts(experiment: Path, taken: Mapping[str, Path]) -> tuple[dict[str, Path], list[Path]]:
     """The experiment's files by bare name, and those whose name is in use."""
     files: dict[str, Path] = {}
     clashes = []
-    for pattern in ("*.csv", "*.json", "videos/*", "gifs/*") if experiment else ():
-        for path in sorted(filter(Path.is_file, Path(experiment or "").glob(pattern))):
+    for pattern in ("*.csv", "*.json", "videos/*", "gifs/*"):
+        for path in sorted(filter(Path.is_file, experiment.glob(pattern))):
             holder = taken.get(path.name) or files.get(path.name)
             if holder and holder.samefile(path):
                 continue

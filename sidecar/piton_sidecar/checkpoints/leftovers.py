@@ -3,8 +3,9 @@
 from piton.errors import DiskError
 from piton.run.names import key_for
 from piton.store import Upload
-from piton_sidecar.checkpoints.loose import is_unreadable, unstored
+from piton_sidecar.checkpoints.loose import unstored
 from piton_sidecar.checkpoints.station import Station
+from piton_sidecar.layouts.checks import is_unreadable
 
 
 def store_leftovers(station: Station, origin: str) -> None:
@@ -17,7 +18,7 @@ def store_leftovers(station: Station, origin: str) -> None:
         entries |= save.entries
     paths = sorted(path for path, entry in entries.items() if entry.kind == "file")
     for path in paths:
-        if (flaw := observer.evidence.flaw(path)) and is_unreadable(flaw):
+        if is_unreadable(flaw := observer.evidence.flaw(path)):
             raise DiskError(f"{observer.root / path} is not stored: {flaw}")
     if paths:
         folder = f"incomplete/{origin}"

@@ -13,6 +13,7 @@ from piton_sidecar.checkpoints.observer import Observer, View
 from piton_sidecar.checkpoints.saves import differs
 from piton_sidecar.checkpoints.station import Station
 from piton_sidecar.disk.tree import Tree
+from piton_sidecar.layouts.checks import is_unreadable
 from piton_sidecar.layouts.model import Survey
 
 SMALL_BYTES = 16 << 20
@@ -46,10 +47,6 @@ def storable_now(observer: Observer, view: View) -> Tree:
         or (flaw := observer.evidence.flaw(path)) is None
         or (lenient and path.endswith(".json") and not is_unreadable(flaw))
     }
-
-
-def is_unreadable(flaw: str) -> bool:
-    return "cannot read" in flaw
 
 
 def claimed(survey: Survey) -> set[str]:

@@ -2,10 +2,11 @@
 
 import time
 
-from piton_sidecar.checkpoints.loose import is_unreadable, unstored
+from piton_sidecar.checkpoints.loose import unstored
 from piton_sidecar.checkpoints.observer import Observer, View
 from piton_sidecar.checkpoints.saves import Save
 from piton_sidecar.engine.board import Board
+from piton_sidecar.layouts.checks import is_unreadable
 
 STALL_SECONDS = 60.0
 """An incomplete checkpoint that has not changed for this long is reported."""
@@ -70,8 +71,7 @@ class Progress:
                 f"{self._observer.root / path}: {flaw}"
                 for path, entry in files.items()
                 if entry.kind == "file"
-                and (flaw := self._observer.evidence.flaw(path))
-                and is_unreadable(flaw)
+                and is_unreadable(flaw := self._observer.evidence.flaw(path))
             ),
             None,
         )

@@ -16,6 +16,7 @@ from piton_sidecar.layouts.model import Contents
 EMPTY = "is empty"
 MAX_JSON = 16 << 20
 
+_UNREADABLE = "cannot read it"
 _HEAD = 64
 _ZIP = (b"PK\x03\x04", b"PK\x05\x06")
 _HDF5 = b"\x89HDF\r\n\x1a\n"
@@ -51,7 +52,12 @@ def examine(path: str | Path) -> Contents:
             return check(file, os.fstat(file.fileno()).st_size, os.path.basename(path))
     except OSError as error:
         remedy = "; run Piton as the trainer's user" if isinstance(error, PermissionError) else ""
-        return Contents(f"cannot read it: {error.strerror}{remedy}")
+        return Contents(f"{_UNREADABLE}: {error.strerror}{remedy}")
+
+
+def is_unreadable(flaw: str | None) -> bool:
+    """Such a flaw says nothing of the file's contents, and may pass with no write."""
+    return flaw is not None and flaw.startswith(_UNREADABLE)
 
 
 def open_regular(path: str | Path) -> IO[bytes]:

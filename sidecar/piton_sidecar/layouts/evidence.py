@@ -126,7 +126,7 @@ class DiskEvidence:
             now = describe(file)
             if now is None or now.version != seen.entry.version:
                 return Contents(CHANGING)
-        if not (contents.flaw or "").startswith("cannot read"):
+        if not checks.is_unreadable(contents.flaw):
             seen.contents = contents
         return contents
 

@@ -78,7 +78,7 @@ class Judge:
             inner = save.inner(path)
             if flaw is None or (flaw == checks.EMPTY and self._meant_empty(save, path, earlier)):
                 continue
-            if flaw.startswith("cannot read"):
+            if checks.is_unreadable(flaw):
                 yield Problem(flaw.replace(" it:", f" {inner}:", 1), shapes.SETTLE_SECONDS)
             else:
                 yield Problem(f"{inner} {flaw}", POLL_SECONDS if flaw in (OPEN, CHANGING) else None)

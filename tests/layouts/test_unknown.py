@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from piton_sidecar.layouts.evidence import birth_ns
+from piton_sidecar.disk.birth import birth_ns
 from tests.layouts.files import as_json, hdf5, opaque, safetensors, torch
 
 

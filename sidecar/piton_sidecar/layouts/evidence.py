@@ -1,9 +1,6 @@
 """A real directory as evidence. Each version of a file is looked into once."""
 
 import csv
-import ctypes
-import os
-import struct
 import time
 from collections import deque
 from collections.abc import Callable, Mapping
@@ -13,6 +10,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from piton.errors import DamagedError
+from piton_sidecar.disk.birth import birth_ns
 from piton_sidecar.disk.tree import Entry, describe
 from piton_sidecar.disk.writers import is_open_for_writing
 from piton_sidecar.layouts import checks, names
@@ -23,20 +21,6 @@ CHANGING = "is changing"
 
 _MAX_DELETED = 1024
 _RESTLESS_AFTER = 3
-
-_STATX = getattr(ctypes.CDLL(None), "statx", None)
-_AT_FDCWD, _AT_SYMLINK_NOFOLLOW, _STATX_BTIME = -100, 0x100, 0x800
-
-
-def birth_ns(path: str | Path) -> int | None:
-    """Overwriting leaves it alone. `os.stat` does not report it on Linux."""
-    result = ctypes.create_string_buffer(256)
-    if not _STATX or _STATX(
-        _AT_FDCWD, os.fsencode(path), _AT_SYMLINK_NOFOLLOW, _STATX_BTIME, result
-    ):
-        return None
-    known, seconds, nanoseconds = struct.unpack_from("=I76xqI", result)
-    return seconds * 10**9 + nanoseconds if known & _STATX_BTIME else None
 
 
 @dataclass(slots=True)

@@ -116,9 +116,7 @@ class Attempts:
         )
 
     def _carry_on(self, status: JobStatus, job: Job, pods: Sequence[Pod]) -> JobStatus:
-        self.plan.create_service = (
-            job.nodes > 1 and not job.of_followers and not self.seen.has_service
-        )
+        self.plan.create_service = job.needs_service and not self.seen.has_service
         if job.queued:
             message = f"Job {job.name} is suspended until its queue admits it."
             status = status.but(phase="Queued", message=message)

@@ -26,10 +26,10 @@ LEAST_ADVANCED_FIRST: list[Phase] = [
 ]
 
 
-def plain(text: str, limit: int = MAX_TEXT) -> str:
+def plain(text: str) -> str:
     """Text from a pod must not steer a terminal."""
-    cleaned = "".join(char if char.isprintable() else " " for char in text[:limit])
-    return cleaned if len(text) <= limit else f"{cleaned[:-3]}..."
+    cleaned = "".join(char if char.isprintable() else " " for char in text[:MAX_TEXT])
+    return cleaned if len(text) <= MAX_TEXT else f"{cleaned[:-3]}..."
 
 
 def with_condition(

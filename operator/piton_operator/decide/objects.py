@@ -68,6 +68,11 @@ class Job(View):
         return "backoffLimitPerIndex" in self.body["spec"]
 
     @property
+    def needs_service(self) -> bool:
+        """Trainers on several nodes find each other by DNS."""
+        return self.nodes > 1 and not self.of_followers
+
+    @property
     def complete(self) -> bool:
         return self.condition("Complete") is not None
 

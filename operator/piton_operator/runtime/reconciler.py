@@ -9,7 +9,7 @@ from piton_operator import names
 from piton_operator.builders.attempt import build_job, build_service, trial_pod
 from piton_operator.builders.containers import SidecarDefaults
 from piton_operator.decide.decision import decide
-from piton_operator.decide.display import MAX_TEXT, plain
+from piton_operator.decide.display import plain
 from piton_operator.decide.model import Event, Note, Observed, Plan
 from piton_operator.decide.objects import Job, Pod
 from piton_operator.names import Object
@@ -146,7 +146,7 @@ class Reconciler:
 
     async def _post(self, training_job: Object, event: Event) -> None:
         metadata, now = training_job["metadata"], f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ}"
-        message = plain(event.message, MAX_TEXT)
+        message = plain(event.message)
         log.info("%s/%s: %s: %s", metadata["namespace"], metadata["name"], event.reason, message)
         body = {
             "metadata": {
@@ -191,7 +191,7 @@ class Reconciler:
         job = build_job(training_job, number, self._defaults)
         try:
             await self._api.create(PODS, trial_pod(job), dryRun="All")
-            if Job(job).nodes > 1 and not Job(job).of_followers and not has_service:
+            if Job(job).needs_service and not has_service:
                 await self._create(SERVICES, key, build_service(training_job))
             await self._create(JOBS, key, job)
         except ApiError as error:

@@ -101,3 +101,19 @@ def test_second_injection_changes_nothing_even_after_another_webhook():
     pod = attached()
     pod["spec"]["initContainers"][0]["env"].append({"name": "AWS_ROLE_ARN", "value": "arn"})
     assert attach(pod, training_job(attach={}), None, DEFAULTS) == pod
+
+
+def test_sub_path_may_need_the_jobs_index_but_not_env_from():
+    def with_sub_path(expression):
+        trainer = {
+            "env": [{"name": "JOB_COMPLETION_INDEX", **FROM_INDEX}],
+            "envFrom": [{"secretRef": {"name": "settings"}}],
+            "volumeMounts": [{"name": "a", "mountPath": "/checkpoints", "subPathExpr": expression}],
+        }
+        pod = template(trainer, restartPolicy="Never", volumes=[{"name": "a", "emptyDir": {}}])
+        return attach(pod | {"metadata": {}}, training_job(attach={}), None, DEFAULTS)
+
+    variables = environment(with_sub_path("$(JOB_COMPLETION_INDEX)"), "piton")
+    assert variables["JOB_COMPLETION_INDEX"] == "0"
+    with pytest.raises(RefusedError, match="needs TEAM"):
+        with_sub_path("$(TEAM)")

@@ -90,6 +90,41 @@ def test_sub_path_built_from_other_variables_is_the_same_for_the_sidecar():
     assert "TOKEN" not in sidecar
 
 
+def with_env_from(expression, **variables):
+    given = on_volume("/checkpoints", subPathExpr=expression)
+    container(given, "trainer").update(
+        env=[{"name": name, "value": value} for name, value in variables.items()],
+        envFrom=[{"secretRef": {"name": "settings"}}],
+    )
+    return given
+
+
+@pytest.mark.parametrize(
+    ("expression", "variables"),
+    [
+        ("$(TEAM)", {}),
+        ("$(RUN)", {"RUN": "$(TEAM)/a"}),
+        ("$(RUN)", {"RUN": "$(TEAM)/a", "TEAM": "too-late"}),
+        ("$(TEAM)", {"TEAM": "$(TEAM)/a"}),
+    ],
+)
+def test_sub_path_that_may_need_env_from_is_refused(expression, variables):
+    with pytest.raises(RefusedError, match=r"needs TEAM, .* valueFrom"):
+        pod(template=with_env_from(expression, **variables))
+
+
+@pytest.mark.parametrize("name", ["RUN", "PITON_NODE_RANK", "JOB_COMPLETION_INDEX"])
+def test_env_from_that_no_sub_path_needs_is_neither_refused_nor_copied(name):
+    built = pod(template=with_env_from(f"$({name})", RUN="$$(A)", OTHER="$(B)"))
+    assert "envFrom" not in container(built, "piton")
+
+
+def test_sub_path_built_from_torchruns_rank_is_the_same_for_the_sidecar():
+    built = pod(template=with_env_from("$(RUN)", RUN="node-$(PET_NODE_RANK)"))
+    sidecar, trainer = (environment(built, name, rank=2) for name in ("piton", "trainer"))
+    assert sidecar["RUN"] == trainer["RUN"] == "node-2"
+
+
 def test_inputs_may_share_and_nest_directories():
     inputs = [{"url": "s3://abc/x", "path": path} for path in ("/data/sub", "/data", "/data")]
     built = pod(inputs=inputs)

@@ -30,10 +30,12 @@ def build_job(training_job: Object, number: int, defaults: SidecarDefaults) -> O
     name = names.job_name(training_job, number)
     labels = _labels(training_job) | {names.ATTEMPT_LABEL: str(number)}
     launch = Launch(spec.nodes, rank=INDEX, attempt={"value": name}, number=number)
-    template = inject(_template(spec), training_job, spec, launch, defaults)
-    template["metadata"]["labels"] |= labels
+    template = _template(spec)
+    # Before injection, since a sub-path may need these variables.
     if spec.role == "Trainer":
         _add_rendezvous(template, spec, name, names.service_name(training_job))
+    template = inject(template, training_job, spec, launch, defaults)
+    template["metadata"]["labels"] |= labels
     own = training_job["metadata"].get("labels", {})
     copied = {key: value for key, value in own.items() if key not in UNCOPIED_LABELS}
     return {

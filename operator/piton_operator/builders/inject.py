@@ -158,7 +158,15 @@ def _borrowed_variables(trainer: Object, mounts: Mounts, ours: set[str]) -> list
     for item in reversed(trainer["env"]):
         if item["name"] in needed:
             borrowed.append(item)
+            needed.remove(item["name"])
             needed |= references(str(item.get("value", ""))) - ours
+    needed.discard("JOB_COMPLETION_INDEX")  # An Indexed Job gives it to every container.
+    if needed and trainer.get("envFrom"):
+        raise RefusedError(
+            f"a subPathExpr of container {trainer['name']} needs {', '.join(sorted(needed))},"
+            " but the sidecar does not get envFrom; define it in env with valueFrom,"
+            " above any variable that refers to it"
+        )
     return borrowed[::-1]
 
 

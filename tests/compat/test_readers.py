@@ -10,7 +10,10 @@ from piton.compat.rllib import IOContext, JsonReader, MultiAgentBatch
 from piton.data import ExperienceFollower, ExperienceReader
 from piton.data.batches import encode
 from piton.errors import DamagedError, ForbiddenError, NotFoundError, UnavailableError
+from piton.run import Contender, Holder, Journal
+from piton.run.lock import new_token
 from piton.streams import piece_key
+from piton_sidecar.mirror.copy import OBJECT_BYTES
 from tests.compat.helpers import write
 
 
@@ -211,6 +214,46 @@ def test_a_follower_moves_past_a_corrupt_record_and_waits_for_half_a_line(store)
     assert steps(follower.poll()) == [1]
     file.append(lines(2)[9:])
     assert steps(follower.poll()) == [2]
+
+
+def in_three_pieces(step):
+    record = encode({"t": [step], "infos": ["x" * 2 * OBJECT_BYTES]}, ())
+    return [record[at : at + OBJECT_BYTES] for at in range(0, len(record), OBJECT_BYTES)]
+
+
+def test_a_record_split_across_pieces_is_not_counted_as_skipped(store, caplog):
+    file, follower = Growing(store, "node-0"), ExperienceFollower(store.url)
+    for piece, expected in zip(in_three_pieces(1), ([], [], [1]), strict=True):
+        file.append(piece)
+        assert (steps(follower.poll()), follower.skipped) == (expected, 0)
+    assert "skipped" not in caplog.text
+
+
+@pytest.mark.parametrize("merged", [False, True])
+def test_a_split_record_that_never_ends_is_counted_once(store, merged):
+    file, follower = Growing(store, "node-0"), ExperienceFollower(store.url, idle_timeout=60)
+    first, second, _ = in_three_pieces(1)
+    file.append(first)
+    assert steps(follower.poll()) == []
+    file.append(second)
+    if merged:
+        file.merge()
+    assert (steps(follower.poll()), follower.skipped) == ([], merged)
+    holder = Holder(name="test", token=new_token(), lease=30)
+    Contender(Journal(store), holder).attempt().release(finished=True)
+    assert (steps(follower), steps(follower), follower.skipped) == ([], [], 1)
+
+
+def test_skipping_what_exists_does_not_start_inside_a_record(store):
+    file, (first, second, third) = Growing(store, "node-0"), in_three_pieces(1)
+    file.append(first)
+    follower, resumed = (ExperienceFollower(store.url, skip_existing=True) for _ in range(2))
+    file.append(second)
+    assert steps(follower.poll()) == []
+    resumed.load_state_dict(follower.state_dict())
+    file.append(third + lines(2))
+    for each in (follower, resumed):
+        assert (steps(each.poll()), each.skipped) == ([2], 0)
 
 
 def test_a_follower_that_hears_nothing_says_so(tmp_path):

@@ -15,7 +15,7 @@ from piton.data.urls import Location
 from piton.errors import WaitTimeoutError
 from piton.run import Journal
 from piton.store import open_store
-from piton.streams import Stream, Tail, list_streams, read_stream
+from piton.streams import PIECE_BYTES, Stream, Tail, list_streams, read_stream
 
 POLL_SECONDS = 0.5
 
@@ -98,10 +98,14 @@ class ExperienceFollower:
         self._offsets: dict[str, int] = dict(state["offsets"])
         self._tail = Tail(self._store)
         self._unread: dict[str, Stream] = {}
+        # Streams that end within a long record, whose other pieces may be on their way.
+        self._split: dict[str, Stream] = {}
+        # An offset from `skip_existing`, saved or not, may lie within a record.
+        self._unaligned = {key for key, offset in self._offsets.items() if offset}
 
     def poll(self) -> Iterator[AnyBatch]:
         """The batches that are stored now. Those that are not taken come with the next poll."""
-        return self._poll(rescan=False)
+        return self._poll(finished=False)
 
     def __iter__(self) -> Iterator[AnyBatch]:
         journal = Journal(self._store)
@@ -110,7 +114,7 @@ class ExperienceFollower:
         while True:
             # Asked before the poll, so that the last one sees all that preceded the end.
             finished = entry is not None and entry.state == "finished"
-            for batch in self._poll(rescan=finished):
+            for batch in self._poll(finished=finished):
                 yield batch
                 active = time.monotonic()
             if finished:
@@ -124,23 +128,36 @@ class ExperienceFollower:
             time.sleep(POLL_SECONDS)
             entry = (journal.after(entry) or entry) if entry else journal.newest()
 
-    def _poll(self, *, rescan: bool) -> Iterator[AnyBatch]:
-        for stream in self._tail.poll(rescan=rescan):
+    def _poll(self, *, finished: bool) -> Iterator[AnyBatch]:
+        if finished:
+            self._unread = self._split | self._unread
+        for stream in self._tail.poll(rescan=finished):
             if fnmatch.fnmatchcase(posixpath.basename(stream.key), self._include):
                 self._unread[stream.key] = stream
         for key, stream in list(self._unread.items()):
-            yield from self._read(stream)
+            yield from self._read(stream, finished=finished)
             self._unread.pop(key, None)
 
-    def _read(self, stream: Stream) -> Iterator[AnyBatch]:
+    def _read(self, stream: Stream, *, finished: bool) -> Iterator[AnyBatch]:
         url, offset = f"{self._store.url}/{stream.key}", self._offsets.get(stream.key, 0)
+        self._split.pop(stream.key, None)
+        if stream.key in self._unaligned and offset < stream.size:
+            offset -= 1  # The line that is dropped is then a lone newline, if a record began here.
         for line in records.lines(read_stream(self._store, stream, offset), url):
             # Moved on first, so that a poll after a corrupt record does not meet it again.
             where, offset = f"{url}, byte {offset:,}", offset + len(line)
             whole = line.endswith(b"\n")
+            if stream.key in self._unaligned:
+                self._offsets[stream.key] = offset
+                if whole:
+                    self._unaligned.remove(stream.key)
+                continue
+            growing = len(line) >= PIECE_BYTES and not (whole or finished or stream.whole)
+            if growing:
+                self._split[stream.key] = stream
             if whole:
                 self._offsets[stream.key] = offset
             # A line with no end that does not parse may yet be completed.
-            if (batch := self._parser.parse(line, where)) is not None:
+            if (batch := self._parser.parse(line, where, growing=growing)) is not None:
                 self._offsets[stream.key] = offset
                 yield batch

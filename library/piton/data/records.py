@@ -40,8 +40,8 @@ class Parser:
         self._allow_pickle = allow_pickle
         self.skipped = 0
 
-    def parse(self, line: bytes, where: str) -> AnyBatch | None:
-        """None for a blank line, and for a corrupt one that is skipped."""
+    def parse(self, line: bytes, where: str, *, growing: bool = False) -> AnyBatch | None:
+        """None for a blank line, a corrupt one that is skipped, and a growing one's beginning."""
         if not line.removeprefix(codecs.BOM_UTF8).strip():
             return None
         try:
@@ -49,6 +49,8 @@ class Parser:
         except ConfigError as error:
             raise ConfigError(f"{where}: {error}") from error
         except DamagedError as error:
+            if growing:
+                return None
             cut_off = not line.endswith(b"\n") and line.lstrip().startswith(b"{")
             if self._on_error == "raise" and not cut_off:
                 raise DamagedError(f"{where}: {error}; on_error='skip' reads past it") from error

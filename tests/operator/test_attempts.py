@@ -86,6 +86,35 @@ def test_only_failures_since_the_last_commit_count(steps, phase):
     assert world.status.phase == phase
 
 
+@pytest.mark.parametrize("flush_seconds", [1, 60])
+@pytest.mark.parametrize(("ending", "failures"), [("crash", 1), ("evict", 0), ("suspend", 0)])
+def test_checkpoint_seen_between_attempts_counts_as_if_seen_before(ending, failures, flush_seconds):
+    def outcome(*, late):
+        world = World(nodes=2)
+        for _ in range(2):
+            world.end(world.start()[1], 1)
+            world.settle()
+            world.reap()
+        first, second = world.start()
+        if not late:
+            world.report(first, last_checkpoint=checkpoint(1))
+        if ending == "crash":
+            world.end(second, 1)
+        elif ending == "evict":
+            world.evict(second)
+        else:
+            world.training_job["spec"]["suspend"] = True
+        assert world.settle().last_attempt.number == 3
+        world.settle(flush_seconds)
+        world.end(second, 1)
+        world.end(first, 143, step=1)
+        status = world.settle()
+        return status.failures, status.next_attempt_time, status.last_checkpoint, status.attempt
+
+    assert outcome(late=True) == outcome(late=False)
+    assert outcome(late=True)[0] == failures
+
+
 @pytest.mark.parametrize("disrupt", [World.evict, World.delete])
 def test_disrupted_trainer_that_exits_zero_restarts_for_free(disrupt):
     world = World(maxRestarts=0)

@@ -10,7 +10,7 @@ from datetime import timedelta
 
 from piton_operator import names
 from piton_operator.decide import display, endings
-from piton_operator.decide.endings import Ending
+from piton_operator.decide.endings import DISRUPTED, Ending
 from piton_operator.decide.model import Event, Note, Observed, Plan
 from piton_operator.decide.objects import Job, Pod
 from piton_operator.names import Object
@@ -74,13 +74,12 @@ class Attempts:
         if job and job.resumed:
             # These were deleted by the queue's suspension, which is no fault.
             pods = [p for p in pods if not (p.disrupted_at and p.disrupted_at <= job.resumed)]
-        before = status.last_checkpoint
-        status = display.with_progress(status, pods, self.seen)
-        if status.last_checkpoint and (not before or before.id != status.last_checkpoint.id):
+        before, status = status, display.with_progress(status, pods, self.seen)
+        if has_new_checkpoint(before, status):
             status = status.but(failures=0)
 
         if job is None or job.deleting:
-            ending = Ending("disruption", "Disrupted", f"Job {status.job_name} was deleted.")
+            ending = Ending("disruption", DISRUPTED, f"Job {status.job_name} was deleted.")
             return self._end(status, endings.STORED if job and job.complete else ending, job)
         if job.of_followers:
             status = self._watch_writer(status, pods)
@@ -196,8 +195,16 @@ class Attempts:
         return status.but(pending_bytes=None)
 
     def _prepare_next(self, status: JobStatus) -> JobStatus:
+        before = status
         status = display.with_progress(status, self._pods_of(status.attempt), self.seen)
         last = status.last_attempt
+        if last and has_new_checkpoint(before, status):
+            # It belongs to the attempt that ended, so that attempt's own failure still counts.
+            if last.reason in (DISRUPTED, SUSPENDED.reason):
+                status = status.but(failures=0)
+            else:
+                start = last.time + timedelta(seconds=FIRST_BACKOFF_SECONDS)
+                status = status.but(failures=1, next_attempt_time=start)
         restarting = last is not None and last.reason != SUSPENDED.reason
         status = status.but(
             phase="Restarting" if restarting else "Pending",
@@ -245,6 +252,11 @@ class Attempts:
         self.plan.delete_pods += [
             pod for pod in self.pods if pod.attempt <= ended and pod.active and not pod.failing
         ]
+
+
+def has_new_checkpoint(old: JobStatus, new: JobStatus) -> bool:
+    before, after = old.last_checkpoint, new.last_checkpoint
+    return after is not None and (before is None or before.id != after.id)
 
 
 def _last_ended(status: JobStatus) -> int:

@@ -1,7 +1,7 @@
 """The one decision function. It reads only the present state, never the event that led to it."""
 
 from piton_operator.decide import attached, display
-from piton_operator.decide.attempts import Attempts
+from piton_operator.decide.attempts import Attempts, has_new_checkpoint
 from piton_operator.decide.model import Observed, Plan
 from piton_operator.spec import Policy
 from piton_operator.status import JobStatus
@@ -24,6 +24,7 @@ def decide(seen: Observed) -> Plan:
     else:
         status = Attempts(training_job, policy, seen, plan).advance(status)
     # Adoption or refusal follows at once and writes the status, so this write would be wasted.
-    if plan.launch is None or plan.ends_attempt:
+    # But adoption no longer looks at the pods of the attempt that ended.
+    if plan.launch is None or plan.ends_attempt or has_new_checkpoint(old, status):
         display.propose(plan, old, status, seen)
     return plan

@@ -25,6 +25,8 @@ class Ending:
     time: datetime | None = None
 
 
+DISRUPTED = "Disrupted"
+"""The reason of every disruption. The status keeps no other trace of an ending's kind."""
 STORED = Ending("success", "Stored", "The job finished, and everything is stored.")
 
 
@@ -44,7 +46,7 @@ def trainers_ending(job: Job, pods: Sequence[Pod], now: datetime, plan: Plan) ->
     endings = [(pod, ending) for pod in pods if (ending := pod_ending(pod, now))]
     # The pods that remain when one vanishes only show its consequences.
     if job.status.get("failed") and len(pods) < job.nodes and not _failed_first(job, endings):
-        return Ending("disruption", "Disrupted", f"A pod of Job {job.name} was deleted.")
+        return Ending("disruption", DISRUPTED, f"A pod of Job {job.name} was deleted.")
     if not endings:
         return _job_failure(job, "failure")
     # The first cause is the true one: one node's end brings down the others.
@@ -123,7 +125,7 @@ def _disruption(pod: Pod) -> Ending | None:
         return None
     cause = pod.disruption or {}
     how = f"disrupted: {cause.get('message') or cause.get('reason')}" if cause else "deleted."
-    return Ending("disruption", "Disrupted", f"Pod {pod.name} was {how}", pod.disrupted_at)
+    return Ending("disruption", DISRUPTED, f"Pod {pod.name} was {how}", pod.disrupted_at)
 
 
 def _kubelet_verdict(pod: Pod) -> Ending | None:
@@ -136,7 +138,7 @@ def _kubelet_verdict(pod: Pod) -> Ending | None:
     message = f"Pod {pod.name} failed ({reason}): {pod.status.get('message', '')}"
     if own_fault:
         return Ending("failure", "PodFailed", message, pod.created)
-    return Ending("disruption", "Disrupted", message, pod.created)
+    return Ending("disruption", DISRUPTED, message, pod.created)
 
 
 def _container_failure(pod: Pod) -> Ending | None:

@@ -169,7 +169,9 @@ class Reconciler:
         try:
             await self._api.create(EVENTS, body)
         except ApiError as error:
-            log.warning("%s/%s: an Event was lost: %s", metadata["namespace"], event.reason, error)
+            log.warning(
+                "%s/%s: an Event was lost: %s", metadata["namespace"], metadata["name"], error
+            )
 
     async def _delete(self, kind: Kind, body: Object) -> None:
         if ending := await self._api.delete(kind, body):

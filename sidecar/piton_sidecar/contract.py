@@ -12,6 +12,8 @@ from typing import Annotated, Literal
 from pydantic import AwareDatetime, BaseModel, ConfigDict, Field
 from pydantic.alias_generators import to_camel
 
+from piton import trainer
+
 JOB_VARIABLE = "PITON_JOB"
 """A `piton.config.Job` as JSON, with paths as the trainer sees them."""
 POD_VARIABLE = "PITON_POD"
@@ -20,6 +22,11 @@ RANK_VARIABLE = "PITON_NODE_RANK"
 NAME_VARIABLE = "PITON_POD_NAME"
 CREDENTIALS_VARIABLE = "PITON_CREDENTIALS_DIR"
 """A directory with one file for each `AWS_*` credential, as a mounted Secret has."""
+
+# The trainer's variables. The operator may not import them from the library.
+STATE_VARIABLE = trainer.STATE_VARIABLE
+CHECKPOINT_VARIABLE = trainer.CHECKPOINT_VARIABLE
+SAMPLES_VARIABLE = trainer.SAMPLES_VARIABLE
 
 EXIT_ANNOTATION = "piton.dev/trainer-exit-code"
 """Set by the operator when the trainer's container has ended."""

@@ -17,14 +17,15 @@ from piton.errors import (
     UnfencedStoreError,
 )
 from piton.store import Store
+from piton.trainer import SAMPLES_VARIABLE
 
 
 def samples_directory(given: Location | None) -> Path:
     """The directory, created. By default it is the one that the sidecar mirrors."""
-    location = os.environ.get("PITON_SAMPLES_DIR") if given is None else os.fspath(given)
+    location = os.environ.get(SAMPLES_VARIABLE) if given is None else os.fspath(given)
     if not location:
         raise ConfigError(
-            "there is no directory to write to; pass one, or set PITON_SAMPLES_DIR, "
+            f"there is no directory to write to; pass one, or set {SAMPLES_VARIABLE}, "
             "as samples.path and `piton run --samples` do"
         )
     if "://" in location:

@@ -140,9 +140,9 @@ def _prepare_trainer(trainer: Object, spec: Spec, launch: Launch, mounts: Mounts
         state_dir, for_sidecar = str(STATE_DIR), OWN_ROOT / "state"
         own_mounts.append({"name": OWN_VOLUME, "mountPath": state_dir, "subPath": "state"})
     directories = {
-        "PITON_CHECKPOINT_DIR": spec.checkpoints.path if spec.checkpoints else None,
-        "PITON_SAMPLES_DIR": spec.samples.path if spec.samples else None,
-        "PITON_STATE_DIR": state_dir,
+        contract.CHECKPOINT_VARIABLE: spec.checkpoints.path if spec.checkpoints else None,
+        contract.SAMPLES_VARIABLE: spec.samples.path if spec.samples else None,
+        contract.STATE_VARIABLE: state_dir,
     }
     variables = [{"name": n, "value": literal(path)} for n, path in directories.items() if path]
     add_variables(trainer, [*variables, {"name": contract.RANK_VARIABLE, **launch.rank}])

@@ -10,6 +10,7 @@ from contextlib import suppress
 from types import FrameType
 
 from piton.errors import ConfigError
+from piton.trainer import CHECKPOINT_VARIABLE, SAMPLES_VARIABLE, STATE_VARIABLE
 from piton_sidecar.engine.control import Control, StoppedError
 from piton_sidecar.engine.signals import catch
 from piton_sidecar.engine.site import Role, Site
@@ -24,11 +25,11 @@ _PRCTL = ctypes.CDLL(None).prctl
 
 
 def environment(site: Site) -> dict[str, str]:
-    job, variables = site.job, {"PITON_STATE_DIR": str(site.state_dir)}
+    job, variables = site.job, {STATE_VARIABLE: str(site.state_dir)}
     if job.checkpoints:
-        variables["PITON_CHECKPOINT_DIR"] = job.checkpoints.path
+        variables[CHECKPOINT_VARIABLE] = job.checkpoints.path
     if job.samples:
-        variables["PITON_SAMPLES_DIR"] = job.samples.path
+        variables[SAMPLES_VARIABLE] = job.samples.path
     return variables
 
 

@@ -24,7 +24,7 @@ from piton.store.base import Store
 HEADS = ".heads"
 PIECE = re.compile(r"(.+)\.piece-(\d{12,})-(\d{12,})", re.ASCII | re.DOTALL)
 PIECE_BYTES = 2 << 20
-"""The most that a piece holds. Only a longer line is split."""
+"""The most that a piece holds, and so a request in memory. Only a longer line is split."""
 MAX_HEAD_BYTES = 4 << 20
 CHUNK_BYTES = 1 << 20
 RESCAN_SECONDS = 30

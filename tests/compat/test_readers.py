@@ -12,8 +12,7 @@ from piton.data.batches import encode
 from piton.errors import DamagedError, ForbiddenError, NotFoundError, UnavailableError
 from piton.run import Contender, Holder, Journal
 from piton.run.lock import new_token
-from piton.streams import piece_key
-from piton_sidecar.mirror.copy import OBJECT_BYTES
+from piton.streams import PIECE_BYTES, piece_key
 from tests.compat.helpers import write
 
 
@@ -217,8 +216,8 @@ def test_a_follower_moves_past_a_corrupt_record_and_waits_for_half_a_line(store)
 
 
 def in_three_pieces(step):
-    record = encode({"t": [step], "infos": ["x" * 2 * OBJECT_BYTES]}, ())
-    return [record[at : at + OBJECT_BYTES] for at in range(0, len(record), OBJECT_BYTES)]
+    record = encode({"t": [step], "infos": ["x" * 2 * PIECE_BYTES]}, ())
+    return [record[at : at + PIECE_BYTES] for at in range(0, len(record), PIECE_BYTES)]
 
 
 def test_a_record_split_across_pieces_is_not_counted_as_skipped(store, caplog):

@@ -8,8 +8,9 @@ import pytest
 
 from piton.errors import DiskError, UnavailableError, UnfencedStoreError
 from piton.store import DirectoryStore
+from piton.streams import PIECE_BYTES
 from piton_sidecar.disk.tree import scan
-from piton_sidecar.mirror import copy, launch, rules, source, track
+from piton_sidecar.mirror import launch, rules, source, track
 from tests.mirror.rig import Rig
 from tests.support.runs import archive
 
@@ -31,7 +32,7 @@ def test_news_in_a_large_directory_waits_but_not_past_a_flush(store, tmp_path, m
 
 
 def test_a_finished_file_is_a_plain_object_under_its_own_path(store, tmp_path):
-    rig, large = Rig(store, tmp_path), os.urandom(copy.OBJECT_BYTES + 1)
+    rig, large = Rig(store, tmp_path), os.urandom(PIECE_BYTES + 1)
     files = {"step-1/a.bin": b"\0one", "empty.bin": b"", "large.bin": large, "doc.json": b"{}"}
     for name, data in files.items():
         rig.write(name, data)
@@ -154,7 +155,7 @@ def test_links_and_pipes_lead_nowhere(spy, tmp_path):
 
 
 def test_a_large_file_rewritten_during_its_upload_is_not_stored_torn(spy, tmp_path):
-    rig, size = Rig(spy, tmp_path), copy.OBJECT_BYTES + 1
+    rig, size = Rig(spy, tmp_path), PIECE_BYTES + 1
     rig.write("a.bin", b"A" * size)
 
     def rewrite(method, key):
@@ -166,7 +167,7 @@ def test_a_large_file_rewritten_during_its_upload_is_not_stored_torn(spy, tmp_pa
     assert rig.contents() == [("a.bin", b"B" * (size + 1))]
 
 
-@pytest.mark.parametrize("size", [1, copy.OBJECT_BYTES + 1])
+@pytest.mark.parametrize("size", [1, PIECE_BYTES + 1])
 @pytest.mark.parametrize("moment", ["before", "after"])
 def test_an_outage_neither_repeats_a_file_nor_uses_up_max(spy, tmp_path, size, moment):
     rig = Rig(spy, tmp_path, max=2)

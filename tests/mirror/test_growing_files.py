@@ -9,7 +9,7 @@ import pytest
 
 from piton.errors import AlreadyExistsError, DamagedError, UnavailableError
 from piton.store import DirectoryStore
-from piton.streams import Tail, read_stream
+from piton.streams import PIECE_BYTES, Tail, read_stream
 from piton_sidecar.mirror import copy, launch
 from tests.mirror.rig import Rig, event_record
 
@@ -75,12 +75,12 @@ def test_a_logger_that_reopens_its_file_is_not_sent_whole_after_each_pause(spy, 
 
 def test_a_backlog_and_a_huge_line_go_in_bounded_pieces(store, tmp_path):
     rig = Rig(store, tmp_path)
-    data = (b"x" * 999 + b"\n") * 2500 + b"y" * (copy.OBJECT_BYTES + 5) + b"\n"
+    data = (b"x" * 999 + b"\n") * 2500 + b"y" * (PIECE_BYTES + 5) + b"\n"
     with rig.open("a.json") as file:
         file.write(data + b"rest")
         rig.wait()
         assert rig.contents() == [("a.json", data)]
-        assert max(info.size for info in store.list()) <= copy.OBJECT_BYTES
+        assert max(info.size for info in store.list()) <= PIECE_BYTES
     rig.sync(final=True)
     assert (len(rig.objects()), rig.plain()) == (1, {"a.json": data + b"rest"})
 

@@ -8,13 +8,11 @@ from typing import Self
 
 from piton.errors import AlreadyExistsError, ChangedError, DamagedError
 from piton.store import Store, Transfer, Upload
-from piton.streams import PIECE, find_stream, piece_key, read_stream
+from piton.streams import PIECE, PIECE_BYTES, find_stream, piece_key, read_stream
 from piton_sidecar.mirror.launch import create
 from piton_sidecar.mirror.rules import Framing
 from piton_sidecar.mirror.source import Signature, Source
 
-OBJECT_BYTES = 2 << 20
-"""The most that is held in memory for one request."""
 MERGE_EVERY = 64
 """Each 64th piece covers the 63 before it, which are then deleted."""
 THOROUGH_BYTES = 256 << 10
@@ -80,15 +78,15 @@ class Copy:
 
     @staticmethod
     def fits_one_request(source: Source) -> bool:
-        return source.size <= OBJECT_BYTES
+        return source.size <= PIECE_BYTES
 
     def grow(self, to: Destination, source: Source, framing: Framing | None, end: int) -> None:
         """Store the bytes up to `end` as pieces."""
         while self.stored < end:
-            start, stop = self.stored, min(end, self.stored + OBJECT_BYTES)
+            start, stop = self.stored, min(end, self.stored + PIECE_BYTES)
             if stop < end and (cut := source.last_boundary(framing, start, stop)) > start:
                 stop = cut
-            merging = self.run_pieces + 1 >= MERGE_EVERY and stop - self.run_start <= OBJECT_BYTES
+            merging = self.run_pieces + 1 >= MERGE_EVERY and stop - self.run_start <= PIECE_BYTES
             if merging:
                 start = self.run_start
             data = source.read(start, stop)
@@ -99,7 +97,7 @@ class Copy:
             to.wrote(key, len(data))
             self.stored = stop
             self.run_pieces += 1
-            if merging or stop - self.run_start > OBJECT_BYTES:
+            if merging or stop - self.run_start > PIECE_BYTES:
                 self._begin_run()
             if merging:
                 self._delete_pieces(to.store, start, stop, keep=key)

@@ -1,5 +1,7 @@
 """Whatever keeps a job from starting shows in `kubectl describe`."""
 
+import pytest
+
 
 def test_each_obstacle_is_named(ns):
     def needing(resources):
@@ -30,3 +32,13 @@ def test_each_obstacle_is_named(ns):
         ns.wait(lambda name=name, cause=cause: cause in ns.problem(name))
         assert cause in ns.describe(name)
         assert ns.status(name)["failures"] == 0
+
+
+@pytest.mark.slow
+def test_corrected_secret_name_takes_effect(ns):
+    wrong = ns.storage("typo", credentialsSecretRef={"name": "s4"})
+    ns.apply(ns.job("typo", storage=wrong, maxRestarts=0))
+    ns.wait(lambda: 'secret "s4" not found' in ns.problem("typo"))
+    ns.apply(ns.job("typo", maxRestarts=0))
+    status = ns.wait_for_phase("typo", "Succeeded")
+    assert (status["attempt"], status["restarts"], status["failures"]) == (2, 0, 0)

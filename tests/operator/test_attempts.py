@@ -5,7 +5,8 @@ from datetime import timedelta
 
 import pytest
 
-from piton_operator.decide.objects import Pod
+from piton_operator.decide.model import Note
+from piton_operator.decide.objects import Job, Pod
 from piton_sidecar.contract import EXIT_ANNOTATION, Notice, Outcome
 from tests.operator.world import World, checkpoint
 
@@ -271,6 +272,85 @@ def test_suspension_is_no_restart_and_resuming_applies_edits():
     world.training_job["spec"]["suspend"] = False
     assert len(world.start()) == 2
     assert (world.status.restarts, world.status.condition("Warning")) == (0, None)
+
+
+def obstruct(world, pod, fault="FailedMount"):
+    if fault == "FailedMount":
+        world.complaints[Pod(pod).uid] = Note(fault, 'secret "s4" not found')
+    elif fault == "Unschedulable":
+        pod["status"]["conditions"] = [{"type": "PodScheduled", "status": "False"}]
+    elif fault in ("ErrImagePull", "CreateContainerConfigError"):
+        Pod(pod).container("trainer")["state"] = {"waiting": {"reason": fault}}
+    else:
+        world.report(pod, phase="Starting", problems=[Notice(reason=fault, message="")])
+
+
+def edit(world):
+    world.training_job["spec"]["storage"]["credentialsSecretRef"] = {"name": "s3"}
+
+
+@pytest.mark.parametrize("role", ["Trainer", "Follower"])
+@pytest.mark.parametrize(
+    "fault",
+    ["FailedMount", "Unschedulable", "ErrImagePull", "CreateContainerConfigError", "AccessDenied"],
+)
+def test_edit_replaces_an_attempt_that_cannot_start_for_free(fault, role):
+    world = World(nodes=2, maxRestarts=0, role=role)
+    first, second = world.start(running=False)
+    obstruct(world, first, "WaitingForNodes")
+    obstruct(world, second, fault)
+    assert world.settle(3600).last_attempt is None
+
+    edit(world)
+    next(world.steps(world.plan()))  # The operator dies after its first request.
+    assert (world.status.last_attempt.reason, Pod(first).active) == ("Edited", True)
+    assert (world.settle().phase, world.launched) == ("Pending", [1])
+    world.reap()
+    world.settle()
+    obstruct(world, world.start(running=False)[0], fault)
+    status = world.settle(3600)
+    assert (world.launched, status.restarts, status.failures) == ([1, 2], 0, 0)
+    assert (status.condition("Warning"), world.events.count("Edited")) == (None, 1)
+
+
+def test_checkpoint_seen_after_an_edit_is_no_failure():
+    world = World()
+    [pod] = world.start(running=False)
+    obstruct(world, pod, "ErrImagePull")
+    edit(world)
+    world.settle()
+    world.report(pod, last_checkpoint=checkpoint(1))
+    assert (world.settle().last_attempt.reason, world.status.failures) == ("Edited", 0)
+
+
+@pytest.mark.parametrize(
+    "state", ["restoring", "WaitingForNodes", "WaitingForCheckpoint", "queued", "runs", "ran"]
+)
+def test_edit_spares_an_attempt_that_only_waits_or_has_trained(state):
+    world = World(nodes=2)
+    first, second = world.start(running=False)
+    world.report(first, phase="Restoring")
+    if state != "restoring":
+        obstruct(world, second, state if state.startswith("Waiting") else "FailedMount")
+    if state == "queued":
+        world.jobs[0]["spec"]["suspend"] = True
+    elif state == "runs":
+        Pod(first).container("trainer")["state"] = {"running": {}}
+    elif state == "ran":
+        world.exit(first, "trainer", 0)
+    edit(world)
+    assert world.settle(3600).last_attempt is None
+
+
+def test_refused_edit_of_an_attempt_without_pods_ends_it_once():
+    world = World()
+    world.settle()
+    world.complaints[Job(world.jobs[0]).uid] = Note("FailedCreate", "exceeded quota")
+    edit(world)
+    for _ in range(3):
+        list(world.steps(world.plan(refusal=Note("InvalidTemplate", "no such field"))))
+    assert (world.status.message, world.events.count("Edited")) == ("no such field", 1)
+    assert (world.settle().attempt, world.status.restarts) == (2, 0)
 
 
 def test_edit_that_breaks_the_spec_does_not_strand_the_running_attempt():

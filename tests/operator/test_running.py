@@ -78,6 +78,26 @@ def test_bad_template_is_named_and_a_repair_starts_the_job(ns, trainer, text):
     until(lambda: ns.status()["attempt"] == 1 and not ns.problem())
 
 
+def stuck_job(ns):
+    ns.create("trainingjobs", manifest())
+    [job] = until(lambda: ns.list("jobs"))
+    pod = f"pods/{ns.create('pods', trial_pod(job))['metadata']['name']}"
+    waiting = {"name": "trainer", "state": {"waiting": {"reason": "ErrImagePull"}}}
+    ns.patch(f"{pod}/status", {"status": {"containerStatuses": [waiting]}})
+    until(ns.problem)
+
+
+def test_stuck_job_outlives_a_refused_edit_and_takes_the_next(ns):
+    stuck_job(ns)
+    ns.patch("trainingjobs/gpt", {"spec": {"template": template({"comand": ["x"]})}})
+    until(lambda: "comand" in ns.problem())
+    ns.patch("trainingjobs/gpt", {"spec": {"template": template({"image": "trainer:2"})}})
+    until(lambda: ns.status()["attempt"] == 2 and not ns.problem())
+    [job] = ns.list("jobs")
+    assert container(job["spec"]["template"], "trainer")["image"] == "trainer:2"
+    assert (ns.status()["restarts"], ns.status()["failures"]) == (0, 0)
+
+
 def test_pod_security_is_named(plane):
     ns = Namespace(plane, **{"pod-security.kubernetes.io/enforce": "restricted"})
     ns.create("trainingjobs", manifest())

@@ -24,6 +24,9 @@ SHORTEST_ATTEMPT = timedelta(seconds=10)
 RETRY_REFUSED = timedelta(seconds=10)
 
 SUSPENDED = Ending("suspension", "Suspended", "spec.suspend is set.")
+EDITED = Ending("suspension", "Edited", "The attempt could not start, and the spec was edited.")
+REQUESTED = (SUSPENDED.reason, EDITED.reason)
+"""Endings that are neither a failure nor a restart."""
 RUN_FINISHED = Note("RunFinished", "The run that these pods follow has finished.")
 NO_CHECKPOINT = Note(
     "NothingSaved", "The run has no checkpoint; check that the trainer saves in checkpoints.path."
@@ -128,13 +131,23 @@ class Attempts:
             status = status.but(restarts=max(status.restarts, job.status.get("failed", 0)))
             if lost := job.status.get("failedIndexes"):
                 faults.append(Note("FollowerFailed", f"Follower {lost} used up maxRestarts."))
-        if status.failures and (last := status.last_attempt) and last.reason != SUSPENDED.reason:
+        if status.failures and (last := status.last_attempt) and last.reason not in REQUESTED:
             message = f"No new checkpoint since attempt {last.number} ended: {last.message}"
             cautions.append(Note("Retrying", message))
         if job.annotation(names.SPEC_ANNOTATION) != frozen_hash(self.training_job):
+            if self._cannot_start(job, faults):
+                return self._end(status, EDITED, job)
             message = "The spec was edited. It applies to the next attempt, or after a suspension."
             cautions.append(Note("EditPending", message))
         return display.with_pods(status, pods, self.seen, faults, cautions)
+
+    def _cannot_start(self, job: Job, faults: Sequence[Note]) -> bool:
+        """No trainer has run, so no work can be lost. A wait for others is no fault."""
+        pods = self._pods_of(job.attempt)
+        if any(pod.running(pod.trainer) or pod.last_ended(pod.trainer) for pod in pods):
+            return False
+        notes = [*faults, *display.gather_problems([p for p in pods if p.active], self.seen)]
+        return any(not note.reason.startswith("WaitingFor") for note in notes)
 
     def _end(self, status: JobStatus, ending: Ending, job: Job | None) -> JobStatus:
         self.plan.ends_attempt = True
@@ -200,12 +213,12 @@ class Attempts:
         last = status.last_attempt
         if last and has_new_checkpoint(before, status):
             # It belongs to the attempt that ended, so that attempt's own failure still counts.
-            if last.reason in (DISRUPTED, SUSPENDED.reason):
+            if last.reason in (DISRUPTED, *REQUESTED):
                 status = status.but(failures=0)
             else:
                 start = last.time + timedelta(seconds=FIRST_BACKOFF_SECONDS)
                 status = status.but(failures=1, next_attempt_time=start)
-        restarting = last is not None and last.reason != SUSPENDED.reason
+        restarting = last is not None and last.reason not in REQUESTED
         status = status.but(
             phase="Restarting" if restarting else "Pending",
             message=last.message if last and restarting else None,

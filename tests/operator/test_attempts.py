@@ -50,6 +50,8 @@ def test_success_without_a_checkpoint_leaves_a_warning(step):
     assert world.settle().phase == "Succeeded"
     warning = world.settle(3600).condition("Warning")
     assert (warning and warning.reason) == (None if step else "NothingSaved")
+    assert ("everything is stored" if step else "no checkpoint was saved") in world.status.message
+    assert world.status.condition("Succeeded").reason == "Stored"
 
 
 def test_a_retry_shows_the_last_failure_until_a_checkpoint_is_stored():

@@ -161,8 +161,9 @@ class Attempts:
             failures=status.failures + (ending.kind in ("failure", "hopeless")),
         )
         if ending.kind == "success":
+            if empty := self._saved_nothing(status) or None:
+                note = Note(note.reason, "The job finished, but no checkpoint was saved.")
             status = self._finish(status, "Succeeded", note)
-            empty = self._saved_nothing(status) or None
             return display.with_condition(status, "Warning", empty, NO_CHECKPOINT, self.now)
         self.plan.events.append(Event(*note, warning=ending.kind != "suspension"))
         if ending.kind == "suspension":

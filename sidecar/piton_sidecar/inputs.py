@@ -9,7 +9,7 @@ import re
 import shutil
 import tempfile
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from itertools import islice
@@ -27,7 +27,12 @@ _STAGING = ".piton-tmp-input-"
 log = logging.getLogger(__name__)
 
 
-def fetch_inputs(storage: Storage, inputs: Sequence[tuple[str, Path]]) -> None:
+def fetch_inputs(
+    storage: Storage,
+    inputs: Sequence[tuple[str, Path]],
+    *,
+    leave_out: Callable[[str], bool] = lambda name: False,
+) -> None:
     """Put each object, or what lies below each prefix, into its directory.
 
     A file gets its name only when it is whole. Calling again fetches only what is missing.
@@ -35,6 +40,7 @@ def fetch_inputs(storage: Storage, inputs: Sequence[tuple[str, Path]]) -> None:
     sources = [_Input(storage, url, directory) for url, directory in inputs]
     owners: dict[Path, str] = {}
     for source in sources:
+        source.objects = {n: info for n, info in source.objects.items() if not leave_out(n)}
         for name in source.objects:
             if (other := owners.setdefault(source.directory / name, source.url)) != source.url:
                 raise ConfigError(

@@ -17,8 +17,11 @@ def test_the_plugin_reads_a_jobs_run_through_a_port_forward(ns, tmp_path, monkey
 
     listed = json.loads(run("kubectl", "piton", "ls", "gpt", "--json", "-n", ns.name))
     assert [each["name"] for each in listed] == ["checkpoint-10"]
-    run("kubectl", "piton", "restore", "gpt", tmp_path / "back", "-n", ns.name)
+    run("kubectl", "piton", "-n", ns.name, "restore", "gpt", tmp_path / "back")
     assert (tmp_path / "back/checkpoint-10/trainer_state.json").exists()
+
+    checks = json.loads(run("kubectl", "piton", "doctor", "gpt", "--json", "-n", ns.name))
+    assert checks[0]["detail"].startswith("http://127.0.0.1:")
 
     ns.kubectl("delete", "secret", "s3")
     with pytest.raises(ClusterError, match=r"cannot read secret/s3.*--own-credentials"):

@@ -119,6 +119,62 @@ def test_a_prefix_that_a_sync_loop_filled_is_adopted_without_its_torn_save(pushe
     assert len(keys(synced.url)) == len(contents(pushed / "out"))
 
 
+def test_a_sync_loops_prefix_that_is_mistaken_for_a_run_is_pointed_out_and_can_still_be_adopted(
+    url, tmp_path
+):
+    old = save(tmp_path / "old/checkpoints", 10).parents[1]
+    originals = contents(old)
+    assert "`piton adopt`" in piton("status", old, status=66).stderr
+    run = ("run", "--checkpoints", tmp_path / "empty", "--store")
+    assert "checkpoints/checkpoint-10/" in piton(*run, old, "true").stderr
+    assert "`piton adopt`" in piton("ls", old).stderr
+    assert "`piton adopt`" in piton("restore", old, tmp_path / "back", status=66).stderr
+
+    piton("adopt", old, url)
+    assert "piton adopt on" in newest_entry(url).holder.name
+    piton("restore", url, tmp_path / "back")
+    assert contents(tmp_path / "back") == originals
+
+
+def test_a_runs_own_objects_and_its_inputs_are_not_taken_for_a_sync_loops(tmp_path):
+    url = write(tmp_path / "run", {"data/a": b"a"})
+    spec = {"storage": {"url": str(url)}, "inputs": [{"url": f"{url}/data", "path": "data"}]}
+    write(tmp_path, {"job.yaml": json.dumps(spec).encode(), "s/a": b"a", "l/a": b"a"})
+    flags = ("-f", "job.yaml", "--checkpoints", "out", "--samples", "s", "--logs", "l")
+    for _ in range(2):
+        assert "adopt" not in piton("run", *flags, "true", cwd=tmp_path).stderr
+
+
+def test_adopting_a_run_or_nothing_is_refused(url, out, tmp_path, s3_url):
+    piton("push", save(out, 10).parent, url)
+    assert "is a run already" in piton("adopt", url, tmp_path / "new", status=2).stderr
+    assert "spelling" in piton("adopt", f"{s3_url}-typo", s3_url, status=66).stderr
+
+
+def test_push_stores_the_logs_among_checkpoints_once(url, out, tmp_path):
+    logs = {"train.log": b"step 10\n", "runs/events.out.tfevents.1.h": b"events"}
+    write(save(out, 10).parent, logs)
+    for _ in range(2):
+        piton("push", out, url)
+    piton("pull", url, tmp_path / "pulled")
+    assert sorted(contents(tmp_path / "pulled").values()) == sorted(logs.values())
+
+
+@pytest.mark.parametrize(
+    "words",
+    ["restore st {}", "pull st {}", "follow st {}", "run --store st --checkpoints {} true"],
+)
+def test_a_url_is_refused_as_a_directory(tmp_path, words):
+    done = piton(*words.format("s3://training/copy").split(), status=2, cwd=tmp_path)
+    assert "is a URL" in done.stderr
+    assert not (tmp_path / "s3:").exists()
+
+
+def test_a_variable_in_a_job_file_is_pointed_out(tmp_path):
+    write(tmp_path, {"job.yaml": b"storage: {url: 'st/${RUN}'}\ncheckpoints: {path: out}"})
+    assert "has ${RUN}, which is not" in piton("run", "-f", "job.yaml", "true", cwd=tmp_path).stderr
+
+
 @pytest.mark.parametrize("command", ["push", "restore", "adopt", "pull"])
 def test_ctrl_c_leaves_nothing_half_done(pushed, s3_url, proxy, out, command, monkeypatch):
     monkeypatch.setenv("TMPDIR", str(out.parent))
@@ -182,6 +238,7 @@ def test_the_shell_completes_commands_layouts_and_directories():
         "huggingface"
     ]
     assert [each.type for each in shell.get_completions(["run", "--checkpoints"], "")] == ["dir"]
+    assert [each.type for each in shell.get_completions(["run", "--", "python"], "t")] == ["file"]
 
 
 @pytest.mark.parametrize(

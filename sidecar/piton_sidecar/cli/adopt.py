@@ -3,6 +3,7 @@
 import os
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +11,12 @@ import click
 
 from piton.config.base import overlap
 from piton.config.storage import Storage
-from piton.errors import ConfigError
+from piton.errors import ConfigError, NotFoundError
 from piton.store import open_store
 from piton_sidecar.cli import options, progress, push
+from piton_sidecar.cli.exits import NoCheckpointError
 from piton_sidecar.disk.tree import scan
+from piton_sidecar.foreign import is_ours
 from piton_sidecar.inputs import fetch_inputs
 
 
@@ -37,18 +40,31 @@ def command(source: str, url: str, **flags: Any) -> None:
     if overlap(source, session.storage.url):
         raise ConfigError(f"{source} and {url} are nested; give the run a prefix of its own")
     persist = session.control.persist
-    old = open_store(session.storage.model_copy(update={"url": source}))
-    total = (
-        0
-        if os.path.isfile(old.url)
-        else persist("source", lambda: sum(info.size for info in old.list()))
-    )
+    sizes = persist("source", lambda: _sizes(session.storage.model_copy(update={"url": source})))
+    # Only where Piton has been: a user's own files may have names like ours.
+    visited = any(key.startswith("journal/") and is_ours(key) for key in sizes)
+    ours = set(filter(is_ours, sizes)) if visited else set()
+    if ours and len(ours) == len(sizes):
+        raise ConfigError(f"{source} is a run already; resume it, or name it in --init-from")
+    total = sum(size for key, size in sizes.items() if key not in ours)
     with tempfile.TemporaryDirectory(prefix="piton-") as temporary:
         directory = Path(temporary, "adopted")
-        with progress.shown("fetching", total=lambda: total):
-            persist("source", lambda: fetch_inputs(session.storage, [(source, directory)]))
+        inputs = [(source, directory)]
+        fetch = partial(fetch_inputs, session.storage, inputs, leave_out=ours.__contains__)
+        try:
+            with progress.shown("fetching", total=lambda: total):
+                persist("source", fetch)
+        except NotFoundError:
+            if sizes:
+                raise
+            raise NoCheckpointError(f"there is nothing at {source}; check its spelling") from None
         # The objects' times tell the order of the uploads, not of the trainer's writes.
         now = time.time() - 1
         for path in scan(directory):
             os.utime(directory / path, (now, now))
         pushing.run(directory, source)
+
+
+def _sizes(source: Storage) -> dict[str, int]:
+    store = open_store(source)
+    return {} if os.path.isfile(store.url) else {info.key: info.size for info in store.list()}

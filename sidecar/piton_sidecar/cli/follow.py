@@ -28,7 +28,7 @@ from piton_sidecar.follow.role import LINGER_SECONDS, Follower
     metavar="SECONDS",
     help=f"How long the command may go on after the run has finished. [{LINGER_SECONDS:g}]",
 )
-@click.argument("command", metavar="[-- COMMAND...]", nargs=-1)
+@click.argument("command", metavar="[-- COMMAND...]", nargs=-1, shell_complete=options.files)
 def command(
     url: str,
     directory: str,

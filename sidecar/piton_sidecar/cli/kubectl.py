@@ -22,7 +22,7 @@ from click.shell_completion import ShellComplete
 from piton.config import Storage
 from piton.errors import ConfigError, UnavailableError
 from piton_sidecar import cli
-from piton_sidecar.cli.options import validated
+from piton_sidecar.cli.options import given, validated
 from piton_sidecar.contract import CREDENTIALS_VARIABLE
 
 COMMANDS = ("ls", "status", "restore", "pull", "verify", "prune", "rollback", "doctor")
@@ -96,9 +96,11 @@ def reach(kubectl: Kubectl, job: str, endpoint: str | None, *, own: bool) -> Ite
         private = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="piton-")))
         if credentials and not own:
             secret = kubectl.secret(credentials["name"])
+            folder = private / "secret" / credentials["name"]  # Errors name it.
+            folder.mkdir(parents=True)
             for name in secret.keys() & _CREDENTIALS:
-                (private / name).write_bytes(secret[name])
-            os.environ[CREDENTIALS_VARIABLE] = str(private)
+                (folder / name).write_bytes(secret[name])
+            os.environ[CREDENTIALS_VARIABLE] = str(folder)
         if authority and not own:
             pem = kubectl.secret(authority["name"]).get(authority.get("key", "ca.crt"), b"")
             (private / "ca.crt").write_bytes(pem)
@@ -128,15 +130,17 @@ def _load(name: str) -> click.Command:
     return click.Command(name, callback=callback, params=params, help=help_text)
 
 
-@click.group(cls=cli.Commands, names=COMMANDS, load=_load)
+@click.group(cls=cli.Commands, names=COMMANDS, load=_load, params=list(OPTIONS))
 @click.version_option(package_name="piton-operator", prog_name="kubectl piton")
-def plugin() -> None:
+def plugin(**flags: Any) -> None:
     """Piton's commands for a TrainingJob, whose storage settings and Secret are read with kubectl.
 
     \b
     Example:
       kubectl piton ls gpt -n research
     """
+    # As with kubectl itself, these may stand before the command too.
+    click.get_current_context().default_map = dict.fromkeys(COMMANDS, given(flags))
 
 
 def main() -> None:

@@ -11,7 +11,13 @@ from piton.errors import ConfigError
 from piton.run.lock import DEFAULT_LEASE
 from piton_sidecar.cli import progress
 from piton_sidecar.cli.options import validated
-from piton_sidecar.cli.workspace import local_holder, occupy, refuse_store_inside, work_dir_for
+from piton_sidecar.cli.workspace import (
+    local_holder,
+    occupy,
+    refuse_store_inside,
+    refuse_url,
+    work_dir_for,
+)
 from piton_sidecar.engine.child import Supervisor, environment
 from piton_sidecar.engine.control import Control
 from piton_sidecar.engine.site import Role, Site
@@ -54,6 +60,7 @@ def absolute(job: Job) -> Job:
     spec = job.model_dump()
     for section in (spec["checkpoints"], spec["samples"], spec["logs"], *spec["inputs"]):
         if section:
+            refuse_url(section["path"])
             section["path"] = os.path.abspath(os.path.expanduser(section["path"]))
     return validated(Job, spec)
 

@@ -10,6 +10,7 @@ from piton.run import Checkpoint
 from piton.run.retention import ranked
 from piton_sidecar.cli import options, report
 from piton_sidecar.cli.session import Session
+from piton_sidecar.logs import inert
 
 _BARS = "▁▂▃▄▅▆▇█"
 _PLOT_WIDTH = 60
@@ -38,10 +39,7 @@ def command(
     elif checkpoints:
         report.echo(*table(checkpoints, report.criterion(checkpoints, metric, mode)))
     else:
-        store = session.store
-        foreign = not entry and session.control.persist("store", lambda: list(store.list(limit=1)))
-        hint = "; if its files came from a sync loop, `piton adopt` makes a run of them"
-        click.echo(f"{store.url} has no checkpoint{hint if foreign else ''}", err=True)
+        click.echo(inert(f"{session.store.url} has no checkpoint{session.hint()}"), err=True)
 
 
 def table(checkpoints: Sequence[Checkpoint], best: Best | None) -> list[str]:

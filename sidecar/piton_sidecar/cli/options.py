@@ -27,6 +27,10 @@ def directories(
     return click.Path(file_okay=False).shell_complete(context, param, start)
 
 
+def files(context: click.Context, param: click.Parameter, start: str) -> "list[CompletionItem]":
+    return click.Path().shell_complete(context, param, start)
+
+
 def directory(name: str, help: str) -> Callable[[F], F]:
     return click.option(name, metavar="DIR", shell_complete=directories, help=help)
 

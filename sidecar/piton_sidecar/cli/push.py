@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from piton.config import Checkpoints, Layout
+from piton.config import Checkpoints, Layout, Logs
 from piton.errors import DiskError
 from piton.run import Checkpoint
 from piton_sidecar.checkpoints.committer import Committer
@@ -21,6 +21,7 @@ from piton_sidecar.cli.exits import NoCheckpointError
 from piton_sidecar.cli.session import Session
 from piton_sidecar.cli.workspace import refuse_store_inside
 from piton_sidecar.engine.control import StoppedError
+from piton_sidecar.mirror import Mirror
 
 flags = options.together(options.layout, options.marker, options.unfenced, options.as_json)
 
@@ -82,7 +83,8 @@ class Push:
 
 def _commit(session: Session, observer: Observer, work: Path) -> list[Checkpoint]:
     control, transfer, total = session.control, session.transfer(), 0
-    with session.locked("push") as writer, progress.shown("storing", total=lambda: total):
+    what = click.get_current_context().command.name or "push"
+    with session.locked(what) as writer, progress.shown("storing", total=lambda: total):
         before = writer.entry.ids()
         control.persist("store", lambda: recognise(observer, transfer, writer.entry))
         committer = Committer(control, Station(observer, transfer, work, control.board), writer)
@@ -96,6 +98,17 @@ def _commit(session: Session, observer: Observer, work: Path) -> list[Checkpoint
             committer.collect_garbage()
             raise
         view = observer.look()
+        logs = {path: view.tree[path] for path in view.survey.logs}
+        mirror = Mirror(
+            session.store,
+            Logs(path=str(observer.root)),
+            observer.root,
+            prefix="logs",
+            node="node-0",
+            origin=f"{writer.entry.generation}-checkpoints",
+            work_dir=work / "logs",
+        )
+        control.persist("logs", lambda: mirror.sync(logs, final=True))
         for save in view.saves:
             message = f"{save.name} is not stored: {save.unit.problems[0]}"
             control.board.problem(save.name, "CheckpointIncomplete", message)

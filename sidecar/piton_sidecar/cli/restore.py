@@ -54,7 +54,7 @@ def command(
     session = Session(url)
     entry = session.newest()
     if not (entry.checkpoints or entry.files):
-        raise NoCheckpointError(f"{session.store.url} has no checkpoint yet")
+        raise NoCheckpointError(f"{session.store.url} has no checkpoint yet{session.hint()}")
     if wanted == "best" and not any(each.name == "best" for each in entry.checkpoints):
         wanted = _best(entry, metric, mode).id
     elif wanted:

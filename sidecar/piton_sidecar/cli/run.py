@@ -1,6 +1,8 @@
 """`piton run`."""
 
+import logging
 import os
+import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,6 +14,10 @@ from piton.errors import ConfigError
 from piton.run.lock import DEFAULT_LEASE
 from piton_sidecar.cli import options
 from piton_sidecar.cli.launch import DEFAULT_PATIENCE, Launch, launch
+
+log = logging.getLogger("piton")
+
+_VARIABLE = re.compile(r"\$[({]?[A-Za-z_]\w*[)}]?")
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
@@ -48,7 +54,9 @@ from piton_sidecar.cli.launch import DEFAULT_PATIENCE, Launch, launch
     type=click.Path(exists=True, dir_okay=False, path_type=Path),
     help="A TrainingJob, or its spec. Flags override it.",
 )
-@click.argument("command", metavar="-- COMMAND...", nargs=-1, required=True)
+@click.argument(
+    "command", metavar="-- COMMAND...", nargs=-1, required=True, shell_complete=options.files
+)
 def command(command: tuple[str, ...], file: Path | None, **flags: Any) -> int:
     """Restore, run a command, and store each of its checkpoints.
 
@@ -70,6 +78,10 @@ def command(command: tuple[str, ...], file: Path | None, **flags: Any) -> int:
     elif not (flags["checkpoints"] or flags["samples"] or flags["logs"]):
         raise ConfigError("say what to store, with --checkpoints, --samples or --logs")
     job = options.validated(Job, {"nodes": slurm.nodes or 1} | spec, str(file or ""))
+    if file and (variable := _VARIABLE.search(job.model_dump_json())):
+        log.warning(
+            "%s has %s, which is not expanded; pass that setting as a flag", file, variable[0]
+        )
     place = _place(job, slurm, flags["node_rank"], flags["attempt"])
     return launch(job, command, place=place, lease=flags["lease"], patience=flags["retry_for"])
 

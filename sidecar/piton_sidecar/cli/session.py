@@ -13,6 +13,7 @@ from piton_sidecar.cli.workspace import local_holder
 from piton_sidecar.engine.control import Control, StoppedError
 from piton_sidecar.engine.holding import Holding, probe
 from piton_sidecar.engine.signals import catch
+from piton_sidecar.foreign import adoption_hint
 
 LEASE = 10.0
 
@@ -30,8 +31,14 @@ class Session:
     def newest(self) -> Entry:
         entry = self.control.persist("store", self.journal.newest)
         if entry is None:
-            raise NoCheckpointError(f"there is no run at {self.store.url}; check the URL")
+            hint = self.hint() or "; check the URL"
+            raise NoCheckpointError(f"there is no run at {self.store.url}{hint}")
         return entry
+
+    def hint(self) -> str:
+        """What to add to the news that there is no checkpoint."""
+        hint = self.control.persist("store", lambda: adoption_hint(self.store))
+        return hint and f", but {hint}"
 
     @contextmanager
     def locked(self, what: str) -> Iterator[Writer]:

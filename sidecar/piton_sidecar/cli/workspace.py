@@ -3,6 +3,7 @@
 import fcntl
 import logging
 import os
+import re
 import shutil
 import socket
 import tempfile
@@ -20,7 +21,13 @@ from piton_sidecar.engine.site import read_json, write_json
 log = logging.getLogger("piton")
 
 
+def refuse_url(directory: str) -> None:
+    if re.match(r"[A-Za-z][A-Za-z0-9]+:/", directory):
+        raise ConfigError(f"{directory} is a URL; give a directory on this machine")
+
+
 def refuse_store_inside(url: str, directory: str) -> None:
+    refuse_url(directory)
     if not url.startswith("s3://") and overlap(os.path.realpath(url), os.path.realpath(directory)):
         raise ConfigError(f"the store {url} and {directory} are nested; keep them apart")
 

@@ -9,6 +9,7 @@ from piton_sidecar.checkpoints.committer import Committer
 from piton_sidecar.checkpoints.ledger import RESTORING
 from piton_sidecar.checkpoints.recognition import load_history
 from piton_sidecar.checkpoints.restorer import Restorer
+from piton_sidecar.foreign import adoption_hint
 from piton_sidecar.layouts.model import TrainerState
 from piton_sidecar.nodes.coordinator import Coordinator
 from piton_sidecar.roles.node import Mode, Node
@@ -70,6 +71,9 @@ class Starting:
                 f"initFrom: {source.store.url} has no checkpoint; correct the URL, "
                 "or adopt plain files with `piton adopt`"
             )
+        inputs = [each.url for each in self._node.site.job.inputs]
+        if hint := adoption_hint(self._node.store, inputs):
+            self._node.board.warn("ForeignFiles", f"the run has no checkpoint, but {hint}")
         self._start_fresh()
         return "fresh", None
 

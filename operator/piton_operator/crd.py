@@ -158,7 +158,7 @@ def _add_rules(spec: Object) -> None:
     _require(
         fields["storage"]["properties"]["url"],
         "self == oldSelf",
-        "is the run's identity and cannot change; create another TrainingJob",
+        "is the run's identity and cannot change; delete the TrainingJob and apply it again",
     )
     _require(
         checkpoints["keep"],

@@ -70,7 +70,7 @@ def test_lookalike_paths_and_trailing_slashes_are_accepted(ns):
 
 def test_url_and_mode_cannot_change(ns):
     ns.create("trainingjobs", manifest(suspend=True))
-    with pytest.raises(ApiRefusalError, match="identity"):
+    with pytest.raises(ApiRefusalError, match=r"identity.*delete the TrainingJob and apply it"):
         ns.patch("trainingjobs/gpt", {"spec": {"storage": {"url": "s3://training/other"}}})
     with pytest.raises(ApiRefusalError, match="between template and attach"):
         ns.patch("trainingjobs/gpt", {"spec": {"template": None, "attach": {}, "suspend": None}})

@@ -75,7 +75,8 @@ spec:
                       message: must be s3://bucket/prefix, with a bucket of 3 to 63 of a-z, 0-9, '.' and
                         '-', and no empty, '.' or '..' part; a server goes in storage.endpoint
                     - rule: self == oldSelf
-                      message: is the run's identity and cannot change; create another TrainingJob
+                      message: is the run's identity and cannot change; delete the TrainingJob and apply
+                        it again
                   endpoint:
                     description: The S3 server, such as http://minio:9000. Omit it for AWS.
                     maxLength: 300

@@ -36,6 +36,9 @@ spec:
     - name: Age
       type: date
       jsonPath: .metadata.creationTimestamp
+    - name: Problem
+      type: string
+      jsonPath: .status.conditions[?(@.status=="False")].reason
     - name: URL
       type: string
       jsonPath: .spec.storage.url

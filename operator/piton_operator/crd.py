@@ -33,6 +33,12 @@ COLUMNS = [
     {"name": "Stored", "type": "date", "jsonPath": ".status.lastCheckpoint.time"},
     {"name": "Restarts", "type": "integer", "jsonPath": ".status.restarts"},
     {"name": "Age", "type": "date", "jsonPath": ".metadata.creationTimestamp"},
+    # A filter takes one test. Only Healthy is ever False, and by type it would show NoProblem.
+    {
+        "name": "Problem",
+        "type": "string",
+        "jsonPath": '.status.conditions[?(@.status=="False")].reason',
+    },
     {"name": "URL", "type": "string", "jsonPath": ".spec.storage.url", "priority": 1},
     {"name": "Message", "type": "string", "jsonPath": ".status.message", "priority": 1},
 ]

@@ -54,7 +54,7 @@ def test_attempt_from_apply_to_expiry(ns, plane, operator):
     ns.patch(f"{pod}/status", {"status": {"phase": "Succeeded", "containerStatuses": statuses}})
     until(lambda: "Succeeded" in [event["reason"] for event in ns.list("events")])
     header, row = plane.kubectl("get", "tj", "-n", ns.name).splitlines()
-    assert header.split() == ["NAME", "PHASE", "CHECKPOINT", "STORED", "RESTARTS", "AGE"]
+    assert header.split() == ["NAME", "PHASE", "CHECKPOINT", "STORED", "RESTARTS", "AGE", "PROBLEM"]
     assert row.split()[:3] == ["gpt", "Succeeded", "0"]
     assert f'namespace="{ns.name}",phase="Succeeded",trainingjob="gpt"}} 1' in operator.metrics()
 
@@ -85,6 +85,19 @@ def stuck_job(ns):
     waiting = {"name": "trainer", "state": {"waiting": {"reason": "ErrImagePull"}}}
     ns.patch(f"{pod}/status", {"status": {"containerStatuses": [waiting]}})
     until(ns.problem)
+
+
+def test_listing_names_a_fault_only_while_it_lasts(ns, plane):
+    def after_age():
+        return plane.kubectl("get", "tj", "-n", ns.name, "--no-headers").split()[4:]
+
+    stuck_job(ns)
+    assert after_age() == ["ImagePullFailed"]
+    [pod] = ns.list("pods")
+    running = {"status": {"containerStatuses": [exited("trainer", None)]}}
+    ns.patch(f"pods/{pod['metadata']['name']}/status", running)
+    until(lambda: not ns.problem())
+    assert after_age() == []
 
 
 def test_stuck_job_outlives_a_refused_edit_and_takes_the_next(ns):

@@ -213,11 +213,13 @@ class Committer:
     def _note_commit(self, save: Save, upload: Uploaded, *, revised: bool) -> None:
         ledger, board, entry = self._observer.ledger, self._board, self._writer.entry
         checkpoint, seconds = upload.checkpoint, self.progress.end(stored=True)
-        if entry.newest and entry.newest.id == checkpoint.id:
+        is_newest = entry.newest is not None and entry.newest.id == checkpoint.id
+        if is_newest:
             ledger.newest_name, ledger.newest_ns = save.name, max(mtimes(save.entries))
             self._observer.remember(upload.unit.shape)
-            board.update(last_checkpoint=summary(checkpoint), upload_seconds=round(seconds, 3))
         self._observer.ledger_changed()
+        if is_newest:  # After the ledger: what the status shows, a restart does not store again.
+            board.update(last_checkpoint=summary(checkpoint), upload_seconds=round(seconds, 3))
         self._lost_races = 0
         board.resolve("overwrite")
         board.count("commits")

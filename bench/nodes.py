@@ -20,9 +20,9 @@ from pathlib import Path
 from piton.config import Job
 from piton.run import Holder, Journal
 from piton.run.lock import new_token
-from piton_sidecar.engine.control import Control
-from piton_sidecar.engine.site import Site
 from piton_sidecar.roles import make_role
+from piton_sidecar.runtime.control import Control
+from piton_sidecar.runtime.node_config import NodeConfig
 from tests.support.runs import archive, save, trainer_files, write
 from tests.support.servers import Minio
 from tests.support.wait import until
@@ -47,7 +47,9 @@ class Node:
         job = Job(storage={"url": url}, checkpoints=settings, nodes=nodes, role=role)
         holder = Holder(name=f"node {rank}", token=new_token(), lease=30, attempt=attempt)
         self.state, self.control = home / "state", Control()
-        self.role = make_role(Site(job, holder, home / "work", self.state, rank), self.control)
+        self.role = make_role(
+            NodeConfig(job, holder, home / "work", self.state, rank), self.control
+        )
         self.thread = threading.Thread(target=self._live, daemon=True)
 
     def _live(self):
@@ -59,7 +61,7 @@ class Node:
             self.role.close()
 
     def has_stored(self, step):
-        last = self.control.board.status().last_checkpoint
+        last = self.control.status.read().last_checkpoint
         return last is not None and last.step == step
 
 

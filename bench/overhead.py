@@ -30,8 +30,8 @@ from piton_sidecar.checkpoints.ledger import Ledger
 from piton_sidecar.checkpoints.observer import Observer
 from piton_sidecar.checkpoints.station import Station
 from piton_sidecar.cli.workspace import local_holder
-from piton_sidecar.engine.control import Control
-from piton_sidecar.engine.holding import Holding
+from piton_sidecar.runtime.control import Control
+from piton_sidecar.runtime.lease import Lease
 from tests.support.servers import Minio
 
 REPEATS = 5
@@ -115,9 +115,9 @@ def committing(server, work, keep):
     settings = Checkpoints(path=str(root), keep=keep, layout={"rules": {"marker": "DONE"}})
     root.mkdir()
     observer = Observer(root, settings, Ledger(home / "ledger.json", store.url))
-    holding = Holding(control, Journal(store), local_holder("bench", 30))
-    station = Station(observer, Transfer(store), home, control.board)
-    committer = Committer(control, station, holding.writer)
+    lease = Lease(control, Journal(store), local_holder("bench", 30))
+    station = Station(observer, Transfer(store), home, control.status)
+    committer = Committer(control, station, lease.writer)
 
     def commit():
         step = next(steps)
@@ -129,12 +129,12 @@ def committing(server, work, keep):
         shutil.rmtree(root / f"step-{step - 2}", ignore_errors=True)
         started, requests = time.monotonic(), store.counters.requests
         committer.drain(backfill=False)
-        if holding.writer.entry.newest.step != step:
+        if lease.writer.entry.newest.step != step:
             sys.exit(f"step {step} was not committed")
         return time.monotonic() - started, store.counters.requests - requests
 
     yield commit
-    holding.release()
+    lease.release()
 
 
 def main():

@@ -23,11 +23,11 @@ from piton.run.lock import DEFAULT_LEASE, new_token
 from piton_sidecar import contract, logs
 from piton_sidecar.contract import Outcome, PodSettings
 from piton_sidecar.disk import tree
-from piton_sidecar.engine.board import notice
-from piton_sidecar.engine.control import Control, StoppedError
-from piton_sidecar.engine.site import Site, read_json, write_json
 from piton_sidecar.finish import OUTCOME_FILE, leave_message
 from piton_sidecar.roles import make_role
+from piton_sidecar.runtime.control import Control, StoppedError
+from piton_sidecar.runtime.node_config import NodeConfig, read_json, write_json
+from piton_sidecar.runtime.status import notice
 from piton_sidecar.server import serve
 
 _LASTING = (ConfigError, DamagedError, NewerFormatError, UnfencedStoreError)
@@ -56,25 +56,25 @@ def main() -> int:
         outcome = Outcome.model_validate(earlier)
     else:
         threading.Thread(target=_follow_trainer, args=(settings, control), daemon=True).start()
-        outcome = _play(_site(settings), control)
+        outcome = _play(_config(settings), control)
     leave_message(outcome.model_dump_json())
     if control.started:
         write_json(outcome_file, outcome.model_dump(mode="json"))
-    control.board.update(phase="Failed" if outcome.fatal else "Stored")
+    control.status.update(phase="Failed" if outcome.fatal else "Stored")
     if outcome.fatal:
-        control.board.problem("fatal", outcome.fatal.reason, outcome.fatal.message)
+        control.status.problem("fatal", outcome.fatal.reason, outcome.fatal.message)
         if not earlier:
             return 1  # Only an exit puts the termination message into the pod's status.
     terminated.wait()
     return 0
 
 
-def _play(site: Site, control: Control) -> Outcome:
+def _play(config: NodeConfig, control: Control) -> Outcome:
     """An unexpected exception passes, so that the kubelet restarts the sidecar."""
     error: BaseException | None = None
-    resuming = site.session().started
+    resuming = config.session().started
     try:
-        role = make_role(site, control)
+        role = make_role(config, control)
         control.counters = role.store.counters
         try:
             role.start()
@@ -89,7 +89,7 @@ def _play(site: Site, control: Control) -> Outcome:
     control.started |= resuming
     if error and not isinstance(error, PitonError):
         raise error
-    last = control.board.status().last_checkpoint
+    last = control.status.read().last_checkpoint
     if not isinstance(error, PitonError) or isinstance(error, StoppedError):
         return Outcome(stored=not error and control.trainer == "succeeded", last_checkpoint=last)
     unstorable = isinstance(error, DiskError) and control.trainer == "succeeded"
@@ -108,7 +108,7 @@ def _hide_credentials() -> None:
         tree.shun(os.path.dirname(os.environ.get(name, "")))
 
 
-def _site(settings: PodSettings) -> Site:
+def _config(settings: PodSettings) -> NodeConfig:
     control_dir = Path(settings.control_dir)
     # One token for the pod: a restarted sidecar knows its own claim and its own lock by it.
     token = read_json(control_dir / "token.json") or new_token()
@@ -121,7 +121,7 @@ def _site(settings: PodSettings) -> Site:
         attempt=settings.attempt,
         attempt_number=settings.attempt_number,
     )
-    return Site(
+    return NodeConfig(
         job=Job.model_validate_json(os.environ[contract.JOB_VARIABLE]),
         holder=holder,
         work_dir=Path(settings.work_dir),

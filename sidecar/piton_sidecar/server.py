@@ -6,7 +6,7 @@ from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 from socketserver import ThreadingTCPServer
 
-from piton_sidecar.engine.control import Control
+from piton_sidecar.runtime.control import Control
 
 
 def serve(port: int, control: Control) -> None:
@@ -17,12 +17,12 @@ def serve(port: int, control: Control) -> None:
             if self.path == "/ready":
                 self._reply(HTTPStatus.OK if control.started else HTTPStatus.SERVICE_UNAVAILABLE)
             elif self.path == "/status":
-                body = control.board.status().model_dump_json().encode()
+                body = control.status.read().model_dump_json().encode()
                 self._reply(HTTPStatus.OK, body, "application/json")
             elif self.path == "/metrics":
                 from piton_sidecar import metrics  # Slow to import, and the trainer is waiting.
 
-                body = metrics.render(control.board.status(), retries=control.counters.retries)
+                body = metrics.render(control.status.read(), retries=control.counters.retries)
                 self._reply(HTTPStatus.OK, body, metrics.CONTENT_TYPE)
             else:
                 self._reply(HTTPStatus.NOT_FOUND)

@@ -29,10 +29,10 @@ def watch(spy, tmp_path):
 
     def start(*include):
         if made:
-            made[-1].shelf.close()
+            made[-1].cache.close()
         made.append(Watching(spy, tmp_path / "follower", include))
         return made[-1]
 
     yield start
     for each in made:
-        each.shelf.close()
+        each.cache.close()

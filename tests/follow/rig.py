@@ -10,9 +10,9 @@ from piton.run import Checkpoint, Contender, FileRecord, Holder, Journal
 from piton.run.lock import new_token
 from piton.run.manifest import store_manifest
 from piton.store import Content
-from piton_sidecar.engine.board import Board
-from piton_sidecar.follow.shelf import Shelf
+from piton_sidecar.follow.cache import CheckpointCache
 from piton_sidecar.follow.tracker import POLL_SECONDS, Tracker
+from piton_sidecar.runtime.status import StatusReporter
 
 
 class Trainer:
@@ -47,10 +47,10 @@ class Trainer:
 
 class Watching:
     def __init__(self, store, directory, include=()):
-        self.directory, self.board, self.now = directory, Board(), 0.0
+        self.directory, self.status, self.now = directory, StatusReporter(), 0.0
         self.current = directory / "current"
-        self.shelf = Shelf(store, directory, include)
-        self.tracker = Tracker(store, self.shelf, directory, self.board, lambda: self.now)
+        self.cache = CheckpointCache(store, directory, include)
+        self.tracker = Tracker(store, self.cache, directory, self.status, lambda: self.now)
 
     def poll(self, seconds=0):
         end = self.now + seconds
@@ -71,4 +71,4 @@ class Watching:
         return json.loads((self.directory / "trainer.json").read_text())["state"]
 
     def warnings(self):
-        return " ".join(notice.message for notice in self.board.status().warnings)
+        return " ".join(notice.message for notice in self.status.read().warnings)

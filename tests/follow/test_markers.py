@@ -41,7 +41,7 @@ def test_a_slow_trainer_is_told_from_a_dead_one(trainer, watch):
     for _ in range(20):
         trainer.writer.beat()
         assert follower.poll(5).state() == "alive"
-    assert (follower.poll(45).state(), follower.board.status().writer) == ("silent", "silent")
+    assert (follower.poll(45).state(), follower.status.read().writer) == ("silent", "silent")
     assert "silent" in follower.warnings()
     trainer.writer.beat()
     assert (follower.poll(7).state(), follower.warnings()) == ("alive", "")

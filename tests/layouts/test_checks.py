@@ -17,8 +17,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from piton_sidecar.layouts import pickles
-from piton_sidecar.layouts.checks import check, flaw
+from piton_sidecar.formats import pickles
+from piton_sidecar.formats.checks import check, flaw
 from tests.layouts import files
 from tests.support import public_data
 

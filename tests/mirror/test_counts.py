@@ -7,7 +7,7 @@ import pytest
 
 from piton.errors import UnavailableError
 from piton.store import DirectoryStore
-from piton_sidecar.mirror.source import Source
+from piton_sidecar.mirror.open_file import OpenFile
 from tests.mirror.rig import Rig
 from tests.mirror.test_finished_files import outage
 
@@ -115,7 +115,7 @@ def test_a_name_used_again_after_its_deletion_is_a_new_sample(spy, tmp_path):
 
 @pytest.mark.parametrize("act", ["append", "replace"])
 def test_a_write_that_races_the_deletion_is_not_lost(spy, tmp_path, monkeypatch, act):
-    rig, real, raced = Rig(spy, tmp_path, delete_after_upload=True), Source._is_idle_at, []
+    rig, real, raced = Rig(spy, tmp_path, delete_after_upload=True), OpenFile._is_idle_at, []
 
     def race(self, path):
         idle = real(self, path)
@@ -128,7 +128,7 @@ def test_a_write_that_races_the_deletion_is_not_lost(spy, tmp_path, monkeypatch,
                 rig.write("b.tmp", b"2\n").replace(path)
         return idle
 
-    monkeypatch.setattr(Source, "_is_idle_at", race)
+    monkeypatch.setattr(OpenFile, "_is_idle_at", race)
     rig.write("a.jsonl", b"1\n")
     rig.wait(30)
     assert b"".join(sorted(data for _, data in rig.contents())) == b"1\n2\n"

@@ -2,9 +2,9 @@
 
 from piton.run import Holder
 from piton.run.lock import new_token
-from piton_sidecar.engine.control import Control
-from piton_sidecar.engine.site import Site
 from piton_sidecar.pod import _play
+from piton_sidecar.runtime.control import Control
+from piton_sidecar.runtime.node_config import NodeConfig
 from tests.simulation.substitutes import Disk
 
 LEASE = 6.0
@@ -24,7 +24,7 @@ class Pod:
         root = self.volume / "checkpoints"
         self.disk = world.disks.setdefault(root, Disk(root))
         token = new_token()
-        self.site = Site(
+        self.site = NodeConfig(
             job=cluster.job,
             holder=Holder(
                 name=self.name,

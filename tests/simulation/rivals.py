@@ -14,8 +14,8 @@ from piton.run.manifest import store_manifest
 from piton.run.restore import load_contents, verify_files
 from piton.store import Upload
 from piton_sidecar.cli import prune, rollback
-from piton_sidecar.engine.control import Control
-from piton_sidecar.engine.holding import Holding, probe
+from piton_sidecar.runtime.control import Control
+from piton_sidecar.runtime.lease import Lease, probe
 from tests.simulation.auditor import FAILS_CLOSED, ONE_WRITER, PROGRESS, WHOLE, Auditor
 from tests.simulation.bucket import URL, Bucket, Connection, Weather
 from tests.simulation.substitutes import InlineTransfer, me
@@ -89,27 +89,25 @@ class Rivals:
                 name=me().name, token=new_token(), lease=LEASE, job="job", attempt_number=number
             )
         self._restart_after_a_crash(holder, generation)
-        holding = None
+        lease = None
         try:
             journal = probe(control, store, STORAGE)
-            holding = Holding(
-                control, journal, holder, generation=generation, dead_token=holder.token
-            )
-            writer = holding.writer
+            lease = Lease(control, journal, holder, generation=generation, dead_token=holder.token)
+            writer = lease.writer
             self._restart_after_a_crash(holder, writer.entry.generation)
             if generation is None:
-                control.persist("restore", lambda: self._restore(journal, on_disk=False))
+                control.retry("restore", lambda: self._restore(journal, on_disk=False))
             for _ in range(self._random.choice((1, 1, 2, 3))):
                 self._commit(control, writer)
                 with suppress(StoreError):
                     if world.chance(0.3):
                         writer.find_orphans()
                     writer.collect_garbage()
-            holding.release(finished=world.chance(0.3))
+            lease.release(finished=world.chance(0.3))
         except LockLostError:
             world.note("fenced writers")
         except DamagedError:
-            holding.abandon()
+            lease.abandon()
 
     def _restart_after_a_crash(self, holder, generation):
         def restart():
@@ -121,14 +119,14 @@ class Rivals:
 
     def _commit(self, control, writer):
         world = self._world
-        checkpoint = control.persist("store", lambda: self._upload(writer))
+        checkpoint = control.retry("store", lambda: self._upload(writer))
         try:
             writer.commit([*writer.entry.checkpoints, checkpoint], keep=self._keep)
         except StoreError:
             writer.discard(checkpoint.id)
             with suppress(StoreError):  # A commit in doubt is no garbage.
                 writer.collect_garbage()
-            control.persist("commit", writer.settle)
+            control.retry("commit", writer.settle)
         landed = checkpoint.manifest in self._auditor.contents
         world.require(landed, ONE_WRITER, "a commit was acknowledged and lost:", checkpoint.id)
 
@@ -163,7 +161,7 @@ class Rivals:
         journal, control = Journal(Connection(me())), Control()
         me().slowness = self._random.choice((1, 10))
         with suppress(DamagedError):
-            control.persist("restore", lambda: self._restore(journal, on_disk=True))
+            control.retry("restore", lambda: self._restore(journal, on_disk=True))
 
     def _restore(self, journal, *, on_disk):
         """Its answer must have been the right one at some instant while it ran."""
@@ -248,14 +246,14 @@ class Rivals:
         world, control, journal = self._world, Control(), Journal(Connection(me()))
         started = world.now
         world.note("recoveries")
-        holding = Holding(control, journal, Holder(name="last", token=new_token(), lease=60))
+        lease = Lease(control, journal, Holder(name="last", token=new_token(), lease=60))
         world.require(world.now - started < 15, PROGRESS, "a dead holder kept the lock")
         with suppress(DamagedError):
             self._restore(journal, on_disk=False)
-        self._commit(control, holding.writer)
-        holding.writer.find_orphans()
-        holding.writer.collect_garbage()
-        holding.release()
+        self._commit(control, lease.writer)
+        lease.writer.find_orphans()
+        lease.writer.collect_garbage()
+        lease.release()
         areas = ("checkpoints/", "manifests/")
         ids = {key.split("/")[1] for key in world.bucket.objects if key.startswith(areas)}
         garbage = ids - {each["id"] for each in self._auditor.listed}

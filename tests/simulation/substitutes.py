@@ -29,7 +29,7 @@ from piton_sidecar.disk.watch import Watcher
 from tests.simulation.bucket import Connection
 from tests.simulation.kernel import Event
 
-_PACKAGES = ("checkpoints", "engine", "layouts", "mirror", "nodes", "roles")
+_PACKAGES = ("checkpoints", "runtime", "formats", "layouts", "mirror", "group", "roles")
 _MODULES = ("pod", "cli.prune", "cli.rollback")
 _real_describe = tree.describe
 _real_set_attributes = restore.set_attributes

@@ -9,9 +9,9 @@ import pytest
 from piton.errors import StoreError
 from piton.run import Journal, Writer, journal, writer
 from piton.store import receiving
+from piton_sidecar.group.coordinator import Coordinator
+from piton_sidecar.group.rounds import GroupUploader
 from piton_sidecar.layouts.judge import Judge
-from piton_sidecar.nodes.coordinator import Coordinator
-from piton_sidecar.nodes.rounds import GroupUploader
 from piton_sidecar.roles.member import Member
 from tests.simulation.auditor import FAILS_CLOSED, ONE_WRITER, RETENTION, STORED, WHOLE
 from tests.simulation.kernel import Violation

@@ -18,8 +18,8 @@ from piton_sidecar.checkpoints.saves import Save, entries_of, mtimes
 from piton_sidecar.checkpoints.station import Station
 from piton_sidecar.checkpoints.uploader import NotYetError, Uploaded, Uploader
 from piton_sidecar.disk.tree import Tree
-from piton_sidecar.engine.board import summary
-from piton_sidecar.engine.control import Control
+from piton_sidecar.runtime.control import Control
+from piton_sidecar.runtime.status import summary
 
 log = logging.getLogger("piton")
 
@@ -33,12 +33,12 @@ class Committer:
         self, control: Control, station: Station, writer: Writer, uploader: Uploader | None = None
     ) -> None:
         self._control, self._writer = control, writer
-        self._observer, self._board = station.observer, station.board
+        self._observer, self._status = station.observer, station.status
         self._keep = station.observer.settings.keep
         self._lineage = Lineage(station, writer)
         self.uploader = uploader or Uploader(station, writer)
         self.loose = Loose(station, writer)
-        self.progress = Progress(station.observer, station.board)
+        self.progress = Progress(station.observer, station.status)
         self.on_commit: Callable[[], None] = lambda: None
         self.busy = False
         """Something is on its way to the bucket, be it only ahead of its marker."""
@@ -74,7 +74,7 @@ class Committer:
 
     def drain(self, *, backfill: bool, until: float = math.inf) -> None:
         """Store all that is complete now."""
-        while time.monotonic() < until and self._control.persist(
+        while time.monotonic() < until and self._control.retry(
             "store", lambda: self.advance(urgent=True, backfill=backfill)
         ):
             pass
@@ -99,9 +99,9 @@ class Committer:
         try:
             self._writer.collect_garbage()
         except StoreError as error:
-            self._board.warn("PruneFailed", f"cannot delete old objects: {error}")
+            self._status.warn("PruneFailed", f"cannot delete old objects: {error}")
         else:
-            self._board.warn("PruneFailed", None)
+            self._status.warn("PruneFailed", None)
 
     def store(self, save: Save, view: View) -> None:
         """Commit a checkpoint, and in the same entry the ones that it needs."""
@@ -195,23 +195,23 @@ class Committer:
                 missing.append(needed)
             elif not self._lineage.stored_id(name):
                 message = f"{save.name} needs {name}, which is neither whole on disk nor stored"
-                self._board.warn("NeededCheckpointMissing", message)
+                self._status.warn("NeededCheckpointMissing", message)
         return missing
 
     def _commit(self, listed: Sequence[Checkpoint], staged: Staged | None) -> None:
         files: LooseFiles | None = staged.files if staged else None
-        self._control.persist("commit", self._writer.settle)
+        self._control.retry("commit", self._writer.settle)
         try:
             self._writer.commit(listed, keep=self._keep, files=files)
         except StoreError:
-            self._control.persist("commit", self._writer.settle)
+            self._control.retry("commit", self._writer.settle)
         if staged:
             self.loose.committed(staged)
         newest = self._writer.entry.newest
         self._observer.ledger.head = newest.manifest if newest else None
 
     def _note_commit(self, save: Save, upload: Uploaded, *, revised: bool) -> None:
-        ledger, board, entry = self._observer.ledger, self._board, self._writer.entry
+        ledger, status, entry = self._observer.ledger, self._status, self._writer.entry
         checkpoint, seconds = upload.checkpoint, self.progress.end(stored=True)
         is_newest = entry.newest is not None and entry.newest.id == checkpoint.id
         if is_newest:
@@ -219,11 +219,11 @@ class Committer:
             self._observer.remember(upload.unit.shape)
         self._observer.ledger_changed()
         if is_newest:  # After the ledger: what the status shows, a restart does not store again.
-            board.update(last_checkpoint=summary(checkpoint), upload_seconds=round(seconds, 3))
+            status.update(last_checkpoint=summary(checkpoint), upload_seconds=round(seconds, 3))
         self._lost_races = 0
-        board.resolve("overwrite")
-        board.count("commits")
-        board.warn("RetentionBlind", blind_spot(entry.checkpoints, self._keep))
+        status.resolve("overwrite")
+        status.count("commits")
+        status.warn("RetentionBlind", blind_spot(entry.checkpoints, self._keep))
         verb = "revised" if revised else "stored the earlier" if save.older else "stored"
         log.info(
             "%s %s (%s bytes) in %.1f s", verb, checkpoint.name, f"{checkpoint.bytes:,}", seconds
@@ -233,7 +233,7 @@ class Committer:
     def _lose_race(self, error: ChangedError) -> None:
         self._lost_races += 1
         if self._lost_races >= LOST_RACES_TO_REPORT:
-            self._board.problem(
+            self._status.problem(
                 "overwrite",
                 "OverwrittenTooFast",
                 f"{error}, again; save less often, under new names, or leave room for a copy",

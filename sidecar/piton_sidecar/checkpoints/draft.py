@@ -12,7 +12,7 @@ from piton.run.garbage import note_uploads
 from piton.run.names import key_for, link_stays_inside
 from piton.store import Stored, Transfer, Upload
 from piton_sidecar.checkpoints.pins import Pins
-from piton_sidecar.disk.tree import Entry
+from piton_sidecar.disk.tree import FileStat
 from piton_sidecar.layouts.model import Pointer
 
 
@@ -23,7 +23,7 @@ class Source:
 
 
 def sources_of(
-    pins: Pins, entries: Mapping[str, Entry], pointers: Mapping[str, Pointer] | None = None
+    pins: Pins, entries: Mapping[str, FileStat], pointers: Mapping[str, Pointer] | None = None
 ) -> dict[str, Source]:
     found = {
         p: Source(file, entries[p].version) for p, file in pins.sources.items() if p in entries
@@ -97,7 +97,7 @@ def inner_target(path: str, target: str, root: str) -> str | None:
 
 
 def records_of(
-    entries: Mapping[str, Entry], sent: Mapping[str, Stored], *, node: int = 0
+    entries: Mapping[str, FileStat], sent: Mapping[str, Stored], *, node: int = 0
 ) -> list[FileRecord]:
     return [_record(path, entry, sent, node=node) for path, entry in entries.items()]
 
@@ -108,15 +108,15 @@ def pointer_records(
     mtime_ns, records = max(times), []
     for path, pointer in pointers.items():
         if pointer.target is None:
-            records.append(_record(path, Entry("file", 0, mtime_ns), sent, pointer=True))
+            records.append(_record(path, FileStat("file", 0, mtime_ns), sent, pointer=True))
         elif target := inner_target(path, pointer.target, root):
-            entry = Entry("link", 0, mtime_ns, 0o777, target=target)
+            entry = FileStat("link", 0, mtime_ns, 0o777, target=target)
             records.append(_record(path, entry, sent, pointer=True))
     return records
 
 
 def _record(
-    path: str, entry: Entry, sent: Mapping[str, Stored], *, node: int = 0, pointer: bool = False
+    path: str, entry: FileStat, sent: Mapping[str, Stored], *, node: int = 0, pointer: bool = False
 ) -> FileRecord:
     stored = sent[path] if entry.kind == "file" else None
     key, content = (stored.key, stored.content) if stored else ("", None)

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from piton.run import Entry as JournalEntry
-from piton_sidecar.disk.tree import Entry, Tree
-from piton_sidecar.engine.site import read_json, write_json
+from piton_sidecar.disk.tree import FileStat, Tree
+from piton_sidecar.runtime.node_config import read_json, write_json
 
 RESTORING = "restoring"
 """In place of a head: what is on the disk may be half of a restore."""
@@ -77,16 +77,16 @@ class Ledger:
         """Whether no other disk has moved the run on, and no rollback has moved it back."""
         return self.head == (entry.newest.manifest if entry.newest else None)
 
-    def forget_vanished(self, tree: Mapping[str, Entry]) -> None:
+    def forget_vanished(self, tree: Mapping[str, FileStat]) -> None:
         for name, held in list(self.units.items()):
             if not any(path in tree for path in held.entries):
                 del self.units[name]
         self.loose = {path: entry for path, entry in self.loose.items() if path in tree}
 
-    def was_restored(self, path: str, entry: Entry) -> bool:
+    def was_restored(self, path: str, entry: FileStat) -> bool:
         old = self.restored.get(path)
         return old is not None and entry.kind != "dir" and old.version == entry.version
 
 
 def _tree(saved: Mapping[str, list[object]]) -> Tree:
-    return {path: Entry._make(fields) for path, fields in saved.items()}
+    return {path: FileStat._make(fields) for path, fields in saved.items()}

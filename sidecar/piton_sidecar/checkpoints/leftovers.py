@@ -5,7 +5,7 @@ from piton.run.names import key_for
 from piton.store import Upload
 from piton_sidecar.checkpoints.loose import unstored
 from piton_sidecar.checkpoints.station import Station
-from piton_sidecar.layouts.checks import is_unreadable
+from piton_sidecar.formats.checks import is_unreadable
 
 
 def store_leftovers(station: Station, origin: str) -> None:
@@ -27,7 +27,7 @@ def store_leftovers(station: Station, origin: str) -> None:
             (f"{save.name}: {problem}" for save in saves for problem in save.unit.problems),
             paths[0],
         )
-        station.board.warn(
+        station.status.warn(
             "IncompleteAtExit",
             f"the trainer left files that are no complete checkpoint ({why}); "
             f"they are in {transfer.store.url}/{folder}, and no restore reads them",

@@ -13,7 +13,7 @@ from piton_sidecar.checkpoints.observer import Observer, View
 from piton_sidecar.checkpoints.saves import differs
 from piton_sidecar.checkpoints.station import Station
 from piton_sidecar.disk.tree import Tree
-from piton_sidecar.layouts.checks import is_unreadable
+from piton_sidecar.formats.checks import is_unreadable
 from piton_sidecar.layouts.model import Survey
 
 SMALL_BYTES = 16 << 20
@@ -128,7 +128,7 @@ class Loose:
         except (NotFoundError, DamagedError) as error:  # No retry brings it back.
             self._writer.discard(owner_id)
             message = f"a file outside the checkpoints is damaged: {error}"
-            self._station.board.warn("FilesDamaged", message)
+            self._station.status.warn("FilesDamaged", message)
             return None
         except BaseException:
             self._writer.discard(owner_id)

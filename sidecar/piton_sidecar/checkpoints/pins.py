@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Self
 
 from piton.errors import ChangedError, DiskError
-from piton_sidecar.disk.tree import Entry, Tree, describe
+from piton_sidecar.disk.tree import FileStat, Tree, describe
 
 _CLOCK_TICK_NS = 20_000_000
 
@@ -18,7 +18,7 @@ class Pins:
     """A hard link outlives the trainer's rotation. Only a copy outlives an overwrite in place."""
 
     def __init__(
-        self, root: Path, work_dir: Path, entries: Mapping[str, Entry], *, copy: bool = False
+        self, root: Path, work_dir: Path, entries: Mapping[str, FileStat], *, copy: bool = False
     ) -> None:
         """Raises ChangedError unless all of `entries` were on disk at one instant."""
         self._root = root
@@ -113,7 +113,7 @@ class Pins:
                 link.unlink()
         self.sources, self._ctimes = copies, {}
 
-    def _is_as_surveyed(self, path: str, now: Entry | None) -> bool:
+    def _is_as_surveyed(self, path: str, now: FileStat | None) -> bool:
         return now is not None and now.version == self._files[path].version
 
     def _changed(self, path: str) -> ChangedError:

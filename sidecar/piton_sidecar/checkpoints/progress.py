@@ -5,17 +5,17 @@ import time
 from piton_sidecar.checkpoints.loose import unstored
 from piton_sidecar.checkpoints.observer import Observer, View
 from piton_sidecar.checkpoints.saves import Save
-from piton_sidecar.engine.board import Board
-from piton_sidecar.layouts.checks import is_unreadable
+from piton_sidecar.formats.checks import is_unreadable
+from piton_sidecar.runtime.status import StatusReporter
 
 STALL_SECONDS = 60.0
 """An incomplete checkpoint that has not changed for this long is reported."""
 
 
 class Progress:
-    def __init__(self, observer: Observer, board: Board) -> None:
+    def __init__(self, observer: Observer, status: StatusReporter) -> None:
         self._observer = observer
-        self._board = board
+        self._status = status
         self._view: View | None = None
         self._complete_since: dict[tuple[str, int], float] = {}
         self._in_flight: set[tuple[str, int]] = set()
@@ -41,22 +41,22 @@ class Progress:
             self._view = view
             self._read(view, now)
         waited = now - min(self._complete_since.values(), default=now)
-        self._board.update(pending_seconds=round(waited, 1))
+        self._status.update(pending_seconds=round(waited, 1))
         save = self._unfinished
         if self.unreadable:
-            self._board.problem("disk", "Unreadable", self.unreadable)
+            self._status.problem("disk", "Unreadable", self.unreadable)
         elif save and now - self._unfinished_since > STALL_SECONDS:
             message = f"{save.name} is not stored: {'; '.join(save.unit.problems[:3])}"
-            self._board.problem("disk", "CheckpointIncomplete", message)
+            self._status.problem("disk", "CheckpointIncomplete", message)
         else:
-            self._board.resolve("disk")
+            self._status.resolve("disk")
 
     def _read(self, view: View, now: float) -> None:
-        board, loose = self._board, unstored(self._observer, view)
+        status, loose = self._status, unstored(self._observer, view)
         on_disk = {save.identity for save in view.saves} | self._in_flight
         for identity in self._complete_since.keys() - on_disk:
             del self._complete_since[identity]
-            board.count("skipped")
+            status.count("skipped")
         for save in view.saves:
             if not save.unit.problems and save.change != "grown":
                 self._complete_since.setdefault(save.identity, now)
@@ -75,8 +75,8 @@ class Progress:
             ),
             None,
         )
-        board.pending("checkpoints", sum(entry.size for entry in files.values()))
-        board.update(layout=view.survey.layout)
+        status.pending("checkpoints", sum(entry.size for entry in files.values()))
+        status.update(layout=view.survey.layout)
         # A save begins as an empty directory, which does not yet show whose it is.
         if any(view.tree[path].kind != "dir" for unit in view.survey.units for path in unit.paths):
-            board.warn("HeuristicLayout", view.survey.caveat)
+            status.warn("HeuristicLayout", view.survey.caveat)

@@ -35,7 +35,7 @@ class Restorer:
     def __init__(
         self, station: Station, select: Callable[[FileRecord], bool] = lambda file: True
     ) -> None:
-        self._observer, self._board = station.observer, station.board
+        self._observer, self._status = station.observer, station.status
         self._transfer, self._select = station.transfer, select
         self._view: View = station.observer.look(fresh=True)
         self._placement = Placement(station.observer.root, station.work_dir, self._view.tree)
@@ -87,12 +87,12 @@ class Restorer:
         )
         if self.damaged_loose:
             message = f"files outside the checkpoints were not restored: {self.damaged_loose[0]}"
-            self._board.warn("FilesDamaged", message)
+            self._status.warn("FilesDamaged", message)
         if aside := self._placement.aside:
             moved = self._placement.moved
             names = ", ".join(moved[:3]) + (f" and {len(moved) - 3} more" if moved[3:] else "")
             message = f"moved {names} to {aside}, as the restored checkpoint differs"
-            self._board.warn("MovedAside", message)
+            self._status.warn("MovedAside", message)
         known = self._observer.ledger.units
         ledger.units = {
             unit.name: Held(

@@ -6,7 +6,7 @@ from typing import Literal
 
 from piton.run import Checkpoint
 from piton_sidecar.checkpoints.ledger import Ledger
-from piton_sidecar.disk.tree import Entry, Tree
+from piton_sidecar.disk.tree import FileStat, Tree
 from piton_sidecar.layouts.model import Survey, Unit
 
 Change = Literal["new", "grown", "changed"]
@@ -36,20 +36,20 @@ class Save:
         return self.name, min(mtimes(self.entries))
 
 
-def mtimes(entries: Mapping[str, Entry]) -> list[int]:
+def mtimes(entries: Mapping[str, FileStat]) -> list[int]:
     return [entry.mtime_ns for entry in entries.values() if entry.kind != "dir"] or [0]
 
 
-def entries_of(unit: Unit, tree: Mapping[str, Entry]) -> Tree:
+def entries_of(unit: Unit, tree: Mapping[str, FileStat]) -> Tree:
     return {path: tree[path] for path in unit.paths}
 
 
-def differs(now: Entry, then: Entry) -> bool:
+def differs(now: FileStat, then: FileStat) -> bool:
     """A later ctime alone may be a rewrite that kept its mtime."""
     return now.version != then.version or (now.kind == "file" and now.ctime_ns > then.ctime_ns)
 
 
-def compare(now: Mapping[str, Entry], then: Mapping[str, Entry]) -> Change | None:
+def compare(now: Mapping[str, FileStat], then: Mapping[str, FileStat]) -> Change | None:
     if any(differs(entry, then[path]) for path, entry in now.items() if path in then):
         return "changed"
     if now.keys() <= then.keys():
@@ -57,7 +57,7 @@ def compare(now: Mapping[str, Entry], then: Mapping[str, Entry]) -> Change | Non
     return "grown" if then.keys() <= now.keys() else "changed"
 
 
-def find_saves(survey: Survey, tree: Mapping[str, Entry], ledger: Ledger) -> list[Save]:
+def find_saves(survey: Survey, tree: Mapping[str, FileStat], ledger: Ledger) -> list[Save]:
     order = {unit.name: index for index, unit in enumerate(survey.units)}
     newest_index = order.get(ledger.newest_name or "")
     # A layout may come to call the same files by another name.

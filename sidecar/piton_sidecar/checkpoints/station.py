@@ -8,8 +8,8 @@ from piton.store import Transfer
 from piton_sidecar.checkpoints.draft import inner_target
 from piton_sidecar.checkpoints.observer import Observer
 from piton_sidecar.checkpoints.pins import Pins
-from piton_sidecar.disk.tree import Entry, Tree
-from piton_sidecar.engine.board import Board
+from piton_sidecar.disk.tree import FileStat, Tree
+from piton_sidecar.runtime.status import StatusReporter
 
 
 @dataclass(frozen=True)
@@ -17,12 +17,12 @@ class Station:
     observer: Observer
     transfer: Transfer
     work_dir: Path
-    board: Board
+    status: StatusReporter
 
-    def pin(self, entries: Mapping[str, Entry], *, copy: bool = False) -> Pins:
+    def pin(self, entries: Mapping[str, FileStat], *, copy: bool = False) -> Pins:
         return Pins(self.observer.root, self.work_dir, entries, copy=copy)
 
-    def storable(self, entries: Mapping[str, Entry]) -> Tree:
+    def storable(self, entries: Mapping[str, FileStat]) -> Tree:
         """Links become relative. One that leaves the directory could not be restored safely."""
         root = self.observer.settings.path
         kept: Tree = {}
@@ -32,7 +32,7 @@ class Station:
             elif target := inner_target(path, entry.target, root):
                 kept[path] = entry._replace(target=target)
             else:
-                self.board.warn(
+                self.status.warn(
                     "LinkNotStored",
                     f"the link {path} leads out of {root} and is not stored; copy its target in",
                 )

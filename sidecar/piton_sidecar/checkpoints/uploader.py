@@ -48,7 +48,7 @@ class Uploader:
 
     def __init__(self, station: Station, writer: Writer) -> None:
         self._station, self._writer = station, writer
-        self._observer, self._board = station.observer, station.board
+        self._observer, self._status = station.observer, station.status
         self._earlier = Earlier()
         self._draft: Draft | None = None
         self._listed: set[str] = set()

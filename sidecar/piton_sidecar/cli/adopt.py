@@ -35,12 +35,12 @@ def command(source: str, url: str, **flags: Any) -> None:
       piton adopt s3://old/gpt s3://training/gpt
     """
     pushing = push.Push(url, **flags)
-    session = pushing.session
+    client = pushing.client
     source = options.validated(Storage, {"url": source}, "SOURCE").url
-    if overlap(source, session.storage.url):
+    if overlap(source, client.storage.url):
         raise ConfigError(f"{source} and {url} are nested; give the run a prefix of its own")
-    persist = session.control.persist
-    sizes = persist("source", lambda: _sizes(session.storage.model_copy(update={"url": source})))
+    retry = client.control.retry
+    sizes = retry("source", lambda: _sizes(client.storage.model_copy(update={"url": source})))
     # Only where Piton has been: a user's own files may have names like ours.
     visited = any(key.startswith("journal/") and is_ours(key) for key in sizes)
     ours = set(filter(is_ours, sizes)) if visited else set()
@@ -50,10 +50,10 @@ def command(source: str, url: str, **flags: Any) -> None:
     with tempfile.TemporaryDirectory(prefix="piton-") as temporary:
         directory = Path(temporary, "adopted")
         inputs = [(source, directory)]
-        fetch = partial(fetch_inputs, session.storage, inputs, leave_out=ours.__contains__)
+        fetch = partial(fetch_inputs, client.storage, inputs, leave_out=ours.__contains__)
         try:
             with progress.shown("fetching", total=lambda: total):
-                persist("source", fetch)
+                retry("source", fetch)
         except NotFoundError:
             if sizes:
                 raise

@@ -7,7 +7,7 @@ import click
 
 from piton.config import Layout
 from piton.errors import ConfigError
-from piton_sidecar.cli import jobfile, options, report
+from piton_sidecar.cli import jobfile, options, output
 from piton_sidecar.disk.tree import scan
 from piton_sidecar.layouts import Context, DiskEvidence, survey
 
@@ -44,9 +44,9 @@ def command(
         settings = {"rules": jobfile.read_rules(rules)}
     verdicts = _judge(directory, options.validated(Layout, settings, str(rules or "--marker")))
     if as_json:
-        report.echo_json(verdicts)
+        output.echo_json(verdicts)
     else:
-        report.echo(*_lines(verdicts))
+        output.echo(*_lines(verdicts))
 
 
 def _judge(directory: Path, layout: Layout) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from piton.errors import DamagedError, ForbiddenError, NotFoundError, PitonError
 from piton.store import Body, S3Store, Store, check_put_if_absent, open_store
 from piton.store.s3.client import Request, http_time
 from piton.store.s3.replies import Refusal
-from piton_sidecar.cli import options, report
+from piton_sidecar.cli import options, output
 from piton_sidecar.logs import inert
 
 _DATA = b"Written by `piton doctor`, and safe to delete.\n"
@@ -49,7 +49,7 @@ def command(url: str, as_json: bool) -> None:
             state = click.style(f"{finding.state:8}", fg=_COLOURS[finding.state])
             click.echo(f"{state} {finding.check:14} {inert(finding.detail)}".rstrip())
     if as_json:
-        report.echo_json([asdict(finding) for finding in findings])
+        output.echo_json([asdict(finding) for finding in findings])
     if failed := [finding.check for finding in findings if finding.state == "failed"]:
         raise StoreError(f"these checks failed: {', '.join(failed)}")
 

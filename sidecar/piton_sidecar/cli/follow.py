@@ -6,7 +6,7 @@ import click
 
 from piton.config import Job
 from piton_sidecar.cli import options
-from piton_sidecar.cli.launch import Launch, launch
+from piton_sidecar.cli.launch import NodeIdentity, launch
 from piton_sidecar.follow.role import LINGER_SECONDS, Follower
 
 
@@ -58,4 +58,6 @@ def command(
     if linger is None:
         linger = LINGER_SECONDS if command else 0
     job = options.validated(Job, options.given(spec))
-    return launch(job, command, place=Launch(rank=node_rank), role=partial(Follower, linger=linger))
+    return launch(
+        job, command, place=NodeIdentity(rank=node_rank), role=partial(Follower, linger=linger)
+    )

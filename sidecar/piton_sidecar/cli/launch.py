@@ -18,16 +18,16 @@ from piton_sidecar.cli.workspace import (
     refuse_url,
     work_dir_for,
 )
-from piton_sidecar.engine.child import Supervisor, environment
-from piton_sidecar.engine.control import Control
-from piton_sidecar.engine.site import Role, Site
 from piton_sidecar.roles import make_role
+from piton_sidecar.runtime.child import Supervisor, environment
+from piton_sidecar.runtime.control import Control
+from piton_sidecar.runtime.node_config import NodeConfig, Role
 
 DEFAULT_PATIENCE = 60.0
 
 
 @dataclass(frozen=True)
-class Launch:
+class NodeIdentity:
     """Which start of which job this is, and this machine's place in it."""
 
     nodes: int | None = None
@@ -37,7 +37,7 @@ class Launch:
     attempt_number: int | None = None
 
     @classmethod
-    def from_slurm(cls, variables: Mapping[str, str]) -> "Launch":
+    def from_slurm(cls, variables: Mapping[str, str]) -> "NodeIdentity":
         def number(*names: str) -> int | None:
             name = next((name for name in names if variables.get(name)), None)
             if name and not variables[name].isdecimal():
@@ -69,13 +69,13 @@ def launch(
     job: Job,
     command: Sequence[str],
     *,
-    place: Launch | None = None,
+    place: NodeIdentity | None = None,
     lease: float = DEFAULT_LEASE,
     patience: float = DEFAULT_PATIENCE,
-    role: Callable[[Site, Control], Role] = make_role,
+    role: Callable[[NodeConfig, Control], Role] = make_role,
 ) -> int:
     """The command's exit status. A follower's checkpoint path is its state directory."""
-    job, place = absolute(job), place or Launch()
+    job, place = absolute(job), place or NodeIdentity()
     if command and not shutil.which(command[0]):
         raise ConfigError(f"cannot run {command[0]!r}: it is not an executable file or on PATH")
     paths = list(job.watched_paths().values())
@@ -88,12 +88,12 @@ def launch(
     )
     with occupy(work_dir, holder) as dead_token:
         state_dir = Path(paths[0]) if following and job.checkpoints else work_dir / "state"
-        site = Site(job, holder, work_dir, state_dir, rank=rank, dead_token=dead_token)
-        variables = environment(site)
+        config = NodeConfig(job, holder, work_dir, state_dir, rank=rank, dead_token=dead_token)
+        variables = environment(config)
         if job.nodes > 1 and not following:
             variables |= {"PET_NNODES": str(job.nodes), "PET_NODE_RANK": str(rank)}
         control = Control(patience=patience)
-        shown = _Shown(role(site, control), control, has_command=bool(command))
+        shown = _Shown(role(config, control), control, has_command=bool(command))
         return Supervisor(shown, control).run(command, variables)
 
 

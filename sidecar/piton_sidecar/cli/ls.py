@@ -8,8 +8,8 @@ import click
 from piton.config import Best
 from piton.run import Checkpoint
 from piton.run.retention import ranked
-from piton_sidecar.cli import options, report
-from piton_sidecar.cli.session import Session
+from piton_sidecar.cli import options, output
+from piton_sidecar.cli.client import RunClient
 from piton_sidecar.logs import inert
 
 _BARS = "▁▂▃▄▅▆▇█"
@@ -31,15 +31,15 @@ def command(
       piton ls s3://training/gpt
       piton ls s3://training/gpt --metric eval_accuracy --mode max
     """
-    session = Session(url)
-    entry = session.control.persist("store", session.journal.newest)
+    client = RunClient(url)
+    entry = client.control.retry("store", client.journal.newest)
     checkpoints = entry.checkpoints if entry else ()
     if as_json:
-        report.echo_json([report.describe(each, session.store.url) for each in checkpoints])
+        output.echo_json([output.describe(each, client.store.url) for each in checkpoints])
     elif checkpoints:
-        report.echo(*table(checkpoints, report.criterion(checkpoints, metric, mode)))
+        output.echo(*table(checkpoints, output.criterion(checkpoints, metric, mode)))
     else:
-        click.echo(inert(f"{session.store.url} has no checkpoint{session.hint()}"), err=True)
+        click.echo(inert(f"{client.store.url} has no checkpoint{client.hint()}"), err=True)
 
 
 def table(checkpoints: Sequence[Checkpoint], best: Best | None) -> list[str]:
@@ -51,7 +51,7 @@ def table(checkpoints: Sequence[Checkpoint], best: Best | None) -> list[str]:
         marks = ["newest"] * (each is checkpoints[-1]) + ["best"] * (each is winner)
         step = "-" if each.step is None else str(each.step)
         shown = f"{value:.6g}" if value is not None else "-" if best else ""
-        size, age = report.size(each.bytes), report.age(each.time)
+        size, age = output.size(each.bytes), output.age(each.time)
         rows.append([each.name, step, shown, size, age, each.id, ", ".join(marks)])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = [

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from piton.store.meter import meter
-from piton_sidecar.cli import report
+from piton_sidecar.cli import output
 
 log = logging.getLogger("piton")
 
@@ -28,10 +28,10 @@ class Reading(NamedTuple):
     seconds: float
 
     def __str__(self) -> str:
-        text = f"{report.size(self.done)} of {report.size(self.total)}"
+        text = f"{output.size(self.done)} of {output.size(self.total)}"
         if self.done >= _TELLING_BYTES and (rate := int(self.done / self.seconds)):
-            left = report.duration((self.total - self.done) // rate)
-            text += f", {report.size(rate)}/s, {left} left"
+            left = output.duration((self.total - self.done) // rate)
+            text += f", {output.size(rate)}/s, {left} left"
         return text
 
 

@@ -8,8 +8,8 @@ from piton.config import Keep
 from piton.errors import ConfigError
 from piton.run import Entry, garbage
 from piton.run.retention import blind_spot, retained
-from piton_sidecar.cli import options, report
-from piton_sidecar.cli.session import Session
+from piton_sidecar.cli import options, output
+from piton_sidecar.cli.client import RunClient
 
 
 @click.command()
@@ -32,21 +32,21 @@ def command(
     """
     rules = options.keep_settings(**flags)
     keep = options.validated(Keep, rules) if rules else None
-    session = Session(url, allow_unfenced=allow_unfenced)
-    entry, persist = session.newest(), session.control.persist
+    client = RunClient(url, allow_unfenced=allow_unfenced)
+    entry, retry = client.newest(), client.control.retry
     if fault := blind_spot(entry.checkpoints, keep):
         raise ConfigError(fault)
     if dry_run:
         # A holder's own ids may be uploads in progress.
         epoch = entry.epoch + (entry.state != "held")
-        orphans = persist("store", lambda: garbage.orphans(session.store, entry, below_epoch=epoch))
+        orphans = retry("store", lambda: garbage.orphans(client.store, entry, below_epoch=epoch))
     else:
-        with session.locked("prune") as writer:
+        with client.locked("prune") as writer:
             entry = writer.entry
-            persist("store", lambda: writer.commit(entry.checkpoints, keep=keep))
-            persist("store", writer.find_orphans)
-            orphans = set(persist("store", writer.collect_garbage)) - entry.ids()
-    _report(entry, keep, sorted(orphans), session.store.url, dry_run=dry_run, as_json=as_json)
+            retry("store", lambda: writer.commit(entry.checkpoints, keep=keep))
+            retry("store", writer.find_orphans)
+            orphans = set(retry("store", writer.collect_garbage)) - entry.ids()
+    _report(entry, keep, sorted(orphans), client.store.url, dry_run=dry_run, as_json=as_json)
 
 
 def _report(
@@ -55,10 +55,10 @@ def _report(
     kept = {each.id for each in retained(entry.checkpoints, keep)}
     dropped = [each for each in entry.checkpoints if each.id not in kept]
     if as_json:
-        described = [report.describe(each, url) for each in dropped]
-        report.echo_json({"dryRun": dry_run, "checkpoints": described, "orphans": orphans})
+        described = [output.describe(each, url) for each in dropped]
+        output.echo_json({"dryRun": dry_run, "checkpoints": described, "orphans": orphans})
         return
     verb = "would delete" if dry_run else "deleted"
-    lines = [f"{verb} {each.name} ({report.size(each.bytes)})" for each in dropped]
+    lines = [f"{verb} {each.name} ({output.size(each.bytes)})" for each in dropped]
     lines += [f"{verb} the unfinished upload {each}" for each in orphans]
-    report.echo(*lines or ["nothing to delete"])
+    output.echo(*lines or ["nothing to delete"])

@@ -13,8 +13,8 @@ from piton.store import Store
 from piton.store.cancel import current_scope
 from piton.store.meter import meter
 from piton.streams import Stream, list_streams, read_stream
-from piton_sidecar.cli import options, progress, report
-from piton_sidecar.cli.session import Session
+from piton_sidecar.cli import options, output, progress
+from piton_sidecar.cli.client import RunClient
 from piton_sidecar.cli.workspace import refuse_store_inside
 
 WORKERS = 16
@@ -35,18 +35,18 @@ def command(url: str, directory: Path, only: str | None, as_json: bool) -> None:
     Example:
       piton pull s3://training/gpt results --only samples
     """
-    session, kinds = Session(url), [only] if only else ["samples", "logs"]
-    store, persist = session.store, session.control.persist
+    client, kinds = RunClient(url), [only] if only else ["samples", "logs"]
+    store, retry = client.store, client.control.retry
     for kind in kinds:
         refuse_store_inside(store.url, str(directory / kind))
-    streams = persist("store", lambda: [s for kind in kinds for s in list_streams(store, kind)])
+    streams = retry("store", lambda: [s for kind in kinds for s in list_streams(store, kind)])
     if not streams:
         raise ConfigError(f"{store.url} has no {' or '.join(kinds)}; check the URL")
     missing = [stream for stream in streams if not _is_present(directory, stream)]
     size = sum(stream.size for stream in missing)
 
     def fetch(stream: Stream) -> None:
-        persist("store", lambda: _fetch(store, stream, directory / stream.key, advance))
+        retry("store", lambda: _fetch(store, stream, directory / stream.key, advance))
 
     with (
         progress.shown("fetching"),
@@ -55,9 +55,9 @@ def command(url: str, directory: Path, only: str | None, as_json: bool) -> None:
     ):
         list(pool.map(fetch, missing))
     if as_json:
-        report.echo_json({"files": len(streams), "fetched": len(missing), "bytes": size})
+        output.echo_json({"files": len(streams), "fetched": len(missing), "bytes": size})
     else:
-        report.echo(f"fetched {len(missing):,} of {len(streams):,} files")
+        output.echo(f"fetched {len(missing):,} of {len(streams):,} files")
 
 
 def _is_present(directory: Path, stream: Stream) -> bool:

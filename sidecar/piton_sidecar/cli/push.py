@@ -16,12 +16,12 @@ from piton_sidecar.checkpoints.loose import unstored
 from piton_sidecar.checkpoints.observer import Observer
 from piton_sidecar.checkpoints.recognition import recognise
 from piton_sidecar.checkpoints.station import Station
-from piton_sidecar.cli import options, progress, report
+from piton_sidecar.cli import options, output, progress
+from piton_sidecar.cli.client import RunClient
 from piton_sidecar.cli.exits import NoCheckpointError
-from piton_sidecar.cli.session import Session
 from piton_sidecar.cli.workspace import refuse_store_inside
-from piton_sidecar.engine.control import StoppedError
 from piton_sidecar.mirror import Mirror
+from piton_sidecar.runtime.control import StoppedError
 
 flags = options.together(options.layout, options.marker, options.unfenced, options.as_json)
 
@@ -57,11 +57,11 @@ class Push:
     ) -> None:
         self._layout = options.validated(Layout, options.layout_settings(layout, marker) or {})
         self._as_json = as_json
-        self.session = Session(url, allow_unfenced=allow_unfenced)
+        self.client = RunClient(url, allow_unfenced=allow_unfenced)
 
     def run(self, root: Path, source: str) -> None:
         """`source` is what the user calls the files in `root`."""
-        url = self.session.store.url
+        url = self.client.store.url
         settings = options.validated(Checkpoints, {"path": str(root), "layout": self._layout})
         with tempfile.TemporaryDirectory(prefix="piton-") as work:
             observer = Observer(root, settings, Ledger(Path(work, "ledger.json"), url))
@@ -72,22 +72,22 @@ class Push:
                 raise NoCheckpointError(
                     f"{source} has no complete checkpoint{why}; see `piton check`"
                 )
-            added = _commit(self.session, observer, Path(work))
+            added = _commit(self.client, observer, Path(work))
         if self._as_json:
-            report.echo_json([report.describe(each, url) for each in added])
+            output.echo_json([output.describe(each, url) for each in added])
         elif added:
             click.echo(f"added {len(added)} checkpoint{'s' * (len(added) > 1)} to {url}", err=True)
         else:
             click.echo(f"{url} already has these checkpoints", err=True)
 
 
-def _commit(session: Session, observer: Observer, work: Path) -> list[Checkpoint]:
-    control, transfer, total = session.control, session.transfer(), 0
+def _commit(client: RunClient, observer: Observer, work: Path) -> list[Checkpoint]:
+    control, transfer, total = client.control, client.transfer(), 0
     what = click.get_current_context().command.name or "push"
-    with session.locked(what) as writer, progress.shown("storing", total=lambda: total):
+    with client.locked(what) as writer, progress.shown("storing", total=lambda: total):
         before = writer.entry.ids()
-        control.persist("store", lambda: recognise(observer, transfer, writer.entry))
-        committer = Committer(control, Station(observer, transfer, work, control.board), writer)
+        control.retry("store", lambda: recognise(observer, transfer, writer.entry))
+        committer = Committer(control, Station(observer, transfer, work, control.status), writer)
         view = observer.look()
         total = sum(save.size for save in view.saves if not save.unit.problems)
         total += sum(entry.size for entry in unstored(observer, view).values())
@@ -100,7 +100,7 @@ def _commit(session: Session, observer: Observer, work: Path) -> list[Checkpoint
         view = observer.look()
         logs = {path: view.tree[path] for path in view.survey.logs}
         mirror = Mirror(
-            session.store,
+            client.store,
             Logs(path=str(observer.root)),
             observer.root,
             prefix="logs",
@@ -108,13 +108,13 @@ def _commit(session: Session, observer: Observer, work: Path) -> list[Checkpoint
             origin=f"{writer.entry.generation}-checkpoints",
             work_dir=work / "logs",
         )
-        control.persist("logs", lambda: mirror.sync(logs, final=True))
+        control.retry("logs", lambda: mirror.sync(logs, final=True))
         for save in view.saves:
             message = f"{save.name} is not stored: {save.unit.problems[0]}"
-            control.board.problem(save.name, "CheckpointIncomplete", message)
+            control.status.problem(save.name, "CheckpointIncomplete", message)
         for path in unstored(observer, view):
             message = f"{path} is not stored: it {observer.evidence.flaw(path)}"
-            control.board.problem(path, "FileIncomplete", message)
+            control.status.problem(path, "FileIncomplete", message)
         if committer.progress.unreadable:
             raise DiskError(committer.progress.unreadable)
         if view.saves and len(view.saves) == len(view.survey.units):

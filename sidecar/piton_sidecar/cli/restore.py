@@ -17,9 +17,9 @@ from piton_sidecar.checkpoints.ledger import Ledger
 from piton_sidecar.checkpoints.observer import Observer
 from piton_sidecar.checkpoints.restorer import Restorer
 from piton_sidecar.checkpoints.station import Station
-from piton_sidecar.cli import options, progress, report
+from piton_sidecar.cli import options, output, progress
+from piton_sidecar.cli.client import RunClient
 from piton_sidecar.cli.exits import NoCheckpointError
-from piton_sidecar.cli.session import Session
 from piton_sidecar.cli.workspace import refuse_store_inside, scratch_beside
 
 
@@ -51,52 +51,50 @@ def command(
     if not directory:  # An unset shell variable, which would mean the current directory.
         raise ConfigError("DIR is empty; give a directory, or . for this one")
     refuse_store_inside(url, directory)
-    session = Session(url)
-    entry = session.newest()
+    client = RunClient(url)
+    entry = client.newest()
     if not (entry.checkpoints or entry.files):
-        raise NoCheckpointError(f"{session.store.url} has no checkpoint yet{session.hint()}")
+        raise NoCheckpointError(f"{client.store.url} has no checkpoint yet{client.hint()}")
     if wanted == "best" and not any(each.name == "best" for each in entry.checkpoints):
         wanted = _best(entry, metric, mode).id
     elif wanted:
-        select(entry, wanted, session.store.url)
+        select(entry, wanted, client.store.url)
     root = Path(os.path.abspath(directory))
     with scratch_beside(root) as work:
-        chosen, damage = _restore(session, root, work, wanted)
+        chosen, damage = _restore(client, root, work, wanted)
     if as_json:
-        report.echo_json(chosen and report.describe(chosen, session.store.url))
+        output.echo_json(chosen and output.describe(chosen, client.store.url))
     else:
-        what = f"{chosen.name} ({report.size(chosen.bytes)})" if chosen else "the run's files"
-        report.echo(f"restored {what} to {directory}")
+        what = f"{chosen.name} ({output.size(chosen.bytes)})" if chosen else "the run's files"
+        output.echo(f"restored {what} to {directory}")
     if damage:
         raise DamagedError(f"{len(damage)} of the files outside the checkpoint are damaged")
 
 
 def _best(entry: Entry, metric: str | None, mode: Literal["min", "max"] | None) -> Checkpoint:
-    best = report.criterion(entry.checkpoints, metric, mode)
+    best = output.criterion(entry.checkpoints, metric, mode)
     if best is None:
         raise ConfigError("say what is best, with --metric and --mode; `piton ls --json` has them")
     return ranked(entry.checkpoints, best)[0]
 
 
 def _restore(
-    session: Session, root: Path, work: Path, wanted: str | None
+    client: RunClient, root: Path, work: Path, wanted: str | None
 ) -> tuple[Checkpoint | None, list[str]]:
-    control, transfer = session.control, session.transfer()
-    ledger = Ledger(work / "ledger.json", session.store.url)
+    control, transfer = client.control, client.transfer()
+    ledger = Ledger(work / "ledger.json", client.store.url)
 
     def choices(entry: Entry) -> Sequence[Checkpoint]:
-        return [select(entry, wanted, session.store.url)] if wanted else entry.checkpoints
+        return [select(entry, wanted, client.store.url)] if wanted else entry.checkpoints
 
     def warn(message: str) -> None:
-        control.board.warn("CheckpointDamaged", message)
+        control.status.warn("CheckpointDamaged", message)
 
     observer = Observer(root, Checkpoints(path=str(root)), ledger)
-    restorer = Restorer(Station(observer, transfer, work, control.board))
+    restorer = Restorer(Station(observer, transfer, work, control.status))
     fetch = partial(restorer.stage, transfer)
     with progress.shown("restoring"):
-        chosen = control.persist(
-            "store", lambda: newest_whole(session.journal, fetch, warn, choices)
-        )
-        control.persist("store", lambda: restorer.stage_loose(session.journal))
+        chosen = control.retry("store", lambda: newest_whole(client.journal, fetch, warn, choices))
+        control.retry("store", lambda: restorer.stage_loose(client.journal))
     restorer.install(ledger, own_run=True)
     return chosen, restorer.damaged_loose

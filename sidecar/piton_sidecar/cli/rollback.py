@@ -3,8 +3,8 @@
 import click
 
 from piton.run.restore import select
-from piton_sidecar.cli import options, report
-from piton_sidecar.cli.session import Session
+from piton_sidecar.cli import options, output
+from piton_sidecar.cli.client import RunClient
 
 
 @click.command()
@@ -21,12 +21,12 @@ def command(url: str, wanted: str, allow_unfenced: bool | None, as_json: bool) -
     Example:
       piton rollback s3://training/gpt checkpoint-4000
     """
-    session = Session(url, allow_unfenced=allow_unfenced)
-    select(session.newest(), wanted, session.store.url)
-    with session.locked("rollback") as writer:
-        target = select(writer.entry, wanted, session.store.url)
-        session.control.persist("store", lambda: writer.roll_back(target))
+    client = RunClient(url, allow_unfenced=allow_unfenced)
+    select(client.newest(), wanted, client.store.url)
+    with client.locked("rollback") as writer:
+        target = select(writer.entry, wanted, client.store.url)
+        client.control.retry("store", lambda: writer.roll_back(target))
     if as_json:
-        report.echo_json(report.describe(target, session.store.url))
+        output.echo_json(output.describe(target, client.store.url))
     else:
-        report.echo(f"the run now resumes from {target.name} ({target.id})")
+        output.echo(f"the run now resumes from {target.name} ({target.id})")

@@ -13,7 +13,7 @@ from piton.config import Job
 from piton.errors import ConfigError
 from piton.run.lock import DEFAULT_LEASE
 from piton_sidecar.cli import options
-from piton_sidecar.cli.launch import DEFAULT_PATIENCE, Launch, launch
+from piton_sidecar.cli.launch import DEFAULT_PATIENCE, NodeIdentity, launch
 
 log = logging.getLogger("piton")
 
@@ -68,7 +68,7 @@ def command(command: tuple[str, ...], file: Path | None, **flags: Any) -> int:
       piton run --store s3://training/gpt --checkpoints out -- python train.py
       piton run -f job.yaml -- torchrun train.py
     """
-    slurm, spec = Launch.from_slurm(os.environ), _spec(flags)
+    slurm, spec = NodeIdentity.from_slurm(os.environ), _spec(flags)
     if file:
         from piton_sidecar.cli import jobfile
 
@@ -104,8 +104,8 @@ def _spec(flags: dict[str, Any]) -> dict[str, Any]:
     )
 
 
-def _place(job: Job, slurm: Launch, rank: int | None, attempt: str | None) -> Launch:
-    place = Launch(rank=slurm.rank, attempt=attempt[:200]) if attempt else slurm
+def _place(job: Job, slurm: NodeIdentity, rank: int | None, attempt: str | None) -> NodeIdentity:
+    place = NodeIdentity(rank=slurm.rank, attempt=attempt[:200]) if attempt else slurm
     if rank is not None or job.nodes == 1:
         place = replace(place, rank=rank or 0)
     if job.role == "Follower":

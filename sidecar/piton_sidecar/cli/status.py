@@ -10,8 +10,8 @@ from piton.run import Entry
 from piton.run.journal import entry_key
 from piton.run.writer import LOCK_KEY
 from piton.store import Store
-from piton_sidecar.cli import options, report
-from piton_sidecar.cli.session import Session
+from piton_sidecar.cli import options, output
+from piton_sidecar.cli.client import RunClient
 
 
 @click.command()
@@ -24,13 +24,13 @@ def command(url: str, as_json: bool) -> None:
     Example:
       piton status s3://training/gpt
     """
-    session = Session(url)
-    store, entry = session.store, session.newest()
-    heard = session.control.persist("store", lambda: _last_heard(store, entry))
+    client = RunClient(url)
+    store, entry = client.store, client.newest()
+    heard = client.control.retry("store", lambda: _last_heard(store, entry))
     newest, held = entry.newest, entry.state == "held"
     size = sum(each.bytes for each in entry.checkpoints)
     if as_json:
-        report.echo_json(
+        output.echo_json(
             {
                 "url": store.url,
                 "state": entry.state,
@@ -40,21 +40,21 @@ def command(url: str, as_json: bool) -> None:
                 "nodes": entry.group.nodes if entry.group else 1,
                 "checkpoints": len(entry.checkpoints),
                 "bytes": size,
-                "newest": newest and report.describe(newest, store.url),
+                "newest": newest and output.describe(newest, store.url),
             }
         )
         return
-    ago = f"{report.age(heard)} ago"
+    ago = f"{output.age(heard)} ago"
     lock = f"free; {entry.state} {ago} by {entry.holder.name}"
     if held:
         silent = (datetime.now(UTC) - heard).total_seconds() > entry.holder.lease
         lock = f"held by {entry.holder.name}, last heard {ago}{'; it seems dead' * silent}"
-    last = f"{newest.name}, {report.age(newest.time)} ago" if newest else "none"
-    report.echo(
+    last = f"{newest.name}, {output.age(newest.time)} ago" if newest else "none"
+    output.echo(
         f"Run:          {store.url}",
         f"Lock:         {lock}",
         f"Last commit:  {last}",
-        f"Checkpoints:  {len(entry.checkpoints)}, {report.size(size)}",
+        f"Checkpoints:  {len(entry.checkpoints)}, {output.size(size)}",
     )
 
 

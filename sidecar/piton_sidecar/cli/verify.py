@@ -8,8 +8,8 @@ from piton.errors import DamagedError, NotFoundError
 from piton.run import Checkpoint, LooseFiles, load_files
 from piton.run.restore import verify_files
 from piton.store import Transfer
-from piton_sidecar.cli import options, progress, report
-from piton_sidecar.cli.session import Session
+from piton_sidecar.cli import options, output, progress
+from piton_sidecar.cli.client import RunClient
 
 
 @click.command()
@@ -24,25 +24,25 @@ def command(url: str, as_json: bool) -> None:
     Example:
       piton verify s3://training/gpt
     """
-    session = Session(url)
-    entry = session.newest()
+    client = RunClient(url)
+    entry = client.newest()
     total, results = sum(each.bytes for each in entry.checkpoints), []
     owners: list[Checkpoint | LooseFiles] = [*entry.checkpoints, *filter(None, [entry.files])]
-    transfer = session.transfer()
+    transfer = client.transfer()
     with progress.shown("verifying", total=lambda: total):
         for owner in owners:
-            damage = session.control.persist("store", partial(_damage, transfer, owner))
+            damage = client.control.retry("store", partial(_damage, transfer, owner))
             state = "damaged" if damage else "whole"
-            if damage and not _ids(owner) <= session.newest().ids():
+            if damage and not _ids(owner) <= client.newest().ids():
                 state, damage = "pruned", None
             name = owner.name if isinstance(owner, Checkpoint) else "files outside checkpoints"
             owner_id = owner.id if isinstance(owner, Checkpoint) else None
             results.append({"id": owner_id, "name": name, "state": state, "damage": damage})
     if as_json:
-        report.echo_json(results)
+        output.echo_json(results)
     else:
         for each in results:
-            report.echo(f"{each['state']:8} {each['name']}  {each['damage'] or ''}".rstrip())
+            output.echo(f"{each['state']:8} {each['name']}  {each['damage'] or ''}".rstrip())
     if damaged := sum(each["state"] == "damaged" for each in results):
         raise DamagedError(f"{damaged} of {len(results)} are damaged; a restore passes over them")
 

@@ -16,7 +16,7 @@ from piton.errors import ConfigError
 from piton.run import Holder
 from piton.run.lock import DEFAULT_LEASE, new_token
 from piton_sidecar.cli.options import validated
-from piton_sidecar.engine.site import read_json, write_json
+from piton_sidecar.runtime.node_config import read_json, write_json
 
 log = logging.getLogger("piton")
 

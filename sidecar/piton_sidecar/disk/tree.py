@@ -16,7 +16,7 @@ PRIVATE_NAMES = frozenset({".piton", "lost+found"})
 _shunned_devices: set[int] = set()
 
 
-class Entry(NamedTuple):
+class FileStat(NamedTuple):
     kind: Literal["file", "dir", "link"]
     size: int
     mtime_ns: int
@@ -35,7 +35,7 @@ class Entry(NamedTuple):
         return (self.kind, self.size, self.mtime_ns, self.mode, self.inode, self.target)
 
 
-Tree = dict[str, Entry]
+Tree = dict[str, FileStat]
 """By path relative to the root, with `/`. Directories are listed too."""
 
 
@@ -45,7 +45,7 @@ def shun(mount: str) -> None:
         _shunned_devices.add(os.stat(mount).st_dev)
 
 
-def describe(path: str | Path) -> Entry | None:
+def describe(path: str | Path) -> FileStat | None:
     """None for what is absent, and for sockets, pipes and devices. Links are not followed."""
     try:
         found = os.lstat(path)
@@ -56,10 +56,10 @@ def describe(path: str | Path) -> Entry | None:
         return None
     facts = (found.st_mtime_ns, found.st_mode & 0o777, found.st_ino, found.st_ctime_ns)
     if stat.S_ISREG(found.st_mode):
-        return Entry("file", found.st_size, *facts)
+        return FileStat("file", found.st_size, *facts)
     if stat.S_ISDIR(found.st_mode):
-        return Entry("dir", 0, *facts)
-    return None if target is None else Entry("link", 0, *facts, target)
+        return FileStat("dir", 0, *facts)
+    return None if target is None else FileStat("link", 0, *facts, target)
 
 
 def scan(root: Path, on_folder: Callable[[str], None] = lambda folder: None) -> Tree:
@@ -92,7 +92,7 @@ def scan(root: Path, on_folder: Callable[[str], None] = lambda folder: None) -> 
     return tree
 
 
-def _list(folder: str) -> list[tuple[str, Entry]]:
+def _list(folder: str) -> list[tuple[str, FileStat]]:
     try:
         names = os.listdir(folder)
     except (FileNotFoundError, NotADirectoryError):

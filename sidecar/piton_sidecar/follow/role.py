@@ -4,21 +4,21 @@ import threading
 import time
 
 from piton.store import CancelledError, Scope, open_store
-from piton_sidecar.engine.chores import Chore
-from piton_sidecar.engine.control import Control
-from piton_sidecar.engine.mirrors import Mirrors
-from piton_sidecar.engine.site import Site
-from piton_sidecar.engine.state import Waiters, tell_resume
-from piton_sidecar.follow.shelf import Shelf
+from piton_sidecar.follow.cache import CheckpointCache
 from piton_sidecar.follow.tracker import POLL_SECONDS, Tracker
 from piton_sidecar.inputs import fetch_inputs
+from piton_sidecar.runtime.control import Control
+from piton_sidecar.runtime.mirrors import Mirrors
+from piton_sidecar.runtime.node_config import NodeConfig
+from piton_sidecar.runtime.state_dir import Waiters, tell_resume
+from piton_sidecar.runtime.workers import Worker
 
 LINGER_SECONDS = 10.0
 """How long a command may go on after `.finished`."""
 _WAITERS_SECONDS = 0.2
 
 
-class Following(Chore):
+class Following(Worker):
     topic = "following"
 
     def __init__(self, control: Control, tracker: Tracker, linger: float) -> None:
@@ -51,16 +51,18 @@ class Following(Chore):
 
 
 class Follower:
-    """A Role. `current` and the markers are in the site's state directory."""
+    """A Role. `current` and the markers are in the config's state directory."""
 
-    def __init__(self, site: Site, control: Control, *, linger: float = LINGER_SECONDS) -> None:
-        self.store = open_store(site.job.storage)
-        self._site = site
+    def __init__(
+        self, config: NodeConfig, control: Control, *, linger: float = LINGER_SECONDS
+    ) -> None:
+        self.store = open_store(config.job.storage)
+        self._config = config
         self._control = control
         self._linger = linger
-        self._shelf: Shelf | None = None
+        self._cache: CheckpointCache | None = None
         self._following: Following | None = None
-        self._mirrors: list[Chore] = []
+        self._mirrors: list[Worker] = []
 
     def start(self) -> None:
         scope = Scope()
@@ -75,58 +77,60 @@ class Follower:
     def run(self) -> None:
         control, news = self._control, threading.Event()
         control.on_news(news.set)
-        waiters = Waiters(self._site.state_dir, self._mirrors)
+        waiters = Waiters(self._config.state_dir, self._mirrors)
         while control.trainer_running:
             control.check()
             if waiters.take():
                 waiters.answer()
             news.wait(_WAITERS_SECONDS)
             news.clear()
-        control.board.update(phase="Flushing")
+        control.status.update(phase="Flushing")
         if self._following:
             self._following.stop()
-        for chore in self._mirrors:
-            chore.finish()
-        control.board.resolve(Following.topic)
-        control.board.update(phase="Stored")
+        for worker in self._mirrors:
+            worker.finish()
+        control.status.resolve(Following.topic)
+        control.status.update(phase="Stored")
 
     def close(self) -> None:
-        for chore in self._mirrors:
-            chore.stop()
+        for worker in self._mirrors:
+            worker.stop()
         if self._following:
             self._following.join(timeout=5)
-        if self._shelf:
-            self._shelf.close()
+        if self._cache:
+            self._cache.close()
 
     def _start(self) -> None:
-        site, control, job = self._site, self._control, self._site.job
-        control.board.update(node_rank=site.rank, writer="absent")
-        site.make_directories()
+        config, control, job = self._config, self._control, self._config.job
+        control.status.update(node_rank=config.rank, writer="absent")
+        config.make_directories()
         include = job.checkpoints.include if job.checkpoints else []
-        self._shelf = Shelf(self.store, site.state_dir, include, share=site.open_permissions)
-        if not site.session().started:
-            inputs = [(item.url, site.local(item.path)) for item in job.inputs]
-            control.persist("inputs", lambda: fetch_inputs(job.storage, inputs))
-            tell_resume(site.state_dir, "fresh")
-        tracker = Tracker(self.store, self._shelf, site.state_dir, control.board)
+        self._cache = CheckpointCache(
+            self.store, config.state_dir, include, share=config.open_permissions
+        )
+        if not config.session().started:
+            inputs = [(item.url, config.local(item.path)) for item in job.inputs]
+            control.retry("inputs", lambda: fetch_inputs(job.storage, inputs))
+            tell_resume(config.state_dir, "fresh")
+        tracker = Tracker(self.store, self._cache, config.state_dir, control.status)
         self._following = Following(control, tracker, self._linger)
-        control.board.update(phase="Restoring")
+        control.status.update(phase="Restoring")
         self._await_first_checkpoint(tracker, self._following)
-        site.save_session("follower", started=True)
-        mirrors = Mirrors(site, control, self.store, origin=site.holder.token[:8])
+        config.save_session("follower", started=True)
+        mirrors = Mirrors(config, control, self.store, origin=config.holder.token[:8])
         self._mirrors = mirrors.of_directories()
-        for chore in (self._following, *self._mirrors):
-            chore.start()
-        control.board.update(phase="Running")
+        for worker in (self._following, *self._mirrors):
+            worker.start()
+        control.status.update(phase="Running")
 
     def _await_first_checkpoint(self, tracker: Tracker, following: Following) -> None:
         control = self._control
         while True:
-            delay = control.persist("store", following.poll)
+            delay = control.retry("store", following.poll)
             if tracker.current or tracker.finished_at is not None:
-                control.board.resolve("first checkpoint")
+                control.status.resolve("first checkpoint")
                 return
-            control.board.problem(
+            control.status.problem(
                 "first checkpoint",
                 "WaitingForCheckpoint",
                 f"waiting for the first checkpoint of {self.store.url}; "

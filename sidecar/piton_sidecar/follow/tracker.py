@@ -10,9 +10,9 @@ from piton.errors import ConfigError, DamagedError, DiskError, PitonError
 from piton.run import Checkpoint, Entry, Journal, Liveness, newest_whole
 from piton.run.lock import Life
 from piton.store import Store
-from piton_sidecar.engine.board import Board, summary
-from piton_sidecar.engine.site import write_json
-from piton_sidecar.follow.shelf import Shelf
+from piton_sidecar.follow.cache import CheckpointCache
+from piton_sidecar.runtime.node_config import write_json
+from piton_sidecar.runtime.status import StatusReporter, summary
 
 POLL_SECONDS = 1.25
 LIVENESS_SECONDS = 6.25
@@ -29,9 +29,9 @@ class Tracker:
     def __init__(
         self,
         store: Store,
-        shelf: Shelf,
+        cache: CheckpointCache,
         directory: Path,
-        board: Board,
+        status: StatusReporter,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self.current: Checkpoint | None = None
@@ -40,9 +40,9 @@ class Tracker:
         self.life: Life = "absent"
         self._journal = Journal(store)
         self._liveness = Liveness(store, clock)
-        self._shelf = shelf
+        self._cache = cache
         self._directory = directory
-        self._board = board
+        self._status = status
         self._clock = clock
         self._entry: Entry | None = None
         self._handled: Checkpoint | None = None
@@ -80,7 +80,7 @@ class Tracker:
         self._polled = True
         if entry != before:
             self.life = "absent" if not entry else "alive" if entry.state == "held" else entry.state
-            self._board.update(last_checkpoint=summary(entry.newest if entry else None))
+            self._status.update(last_checkpoint=summary(entry.newest if entry else None))
         return entry != before
 
     def _receive(self) -> None:
@@ -88,7 +88,7 @@ class Tracker:
         if newest is None or newest == self._handled:
             return
         self._tries = 0
-        warn = partial(self._board.warn, "CheckpointNotReceived")
+        warn = partial(self._status.warn, "CheckpointNotReceived")
         warn(None)
         try:
             newest_whole(self._journal, self._install, warn)
@@ -97,23 +97,23 @@ class Tracker:
                 raise
             warn(f"keeping {self.current.name}: {error}")
         finally:
-            self._board.resolve("outrun")
+            self._status.resolve("outrun")
         self._handled = newest
 
     def _install(self, entry: Entry, checkpoint: Checkpoint) -> None:
         self._tries += 1
         if self._tries > OUTRUN_AFTER and checkpoint == entry.newest:
-            self._board.problem(
+            self._status.problem(
                 "outrun",
                 "FollowerBehind",
                 "checkpoints are pruned faster than they arrive; raise keep.last, or set include",
             )
         started = self._clock()
-        if self._shelf.install(checkpoint):
+        if self._cache.install(checkpoint):
             log.info("received %s", checkpoint.name)
-            self._board.update(restore_seconds=self._clock() - started)
+            self._status.update(restore_seconds=self._clock() - started)
         self.current = checkpoint
-        self._board.update(restored=summary(checkpoint))
+        self._status.update(restored=summary(checkpoint))
 
     def _is_finished(self) -> bool:
         entry = self._entry
@@ -138,9 +138,9 @@ class Tracker:
             except OSError as error:
                 raise DiskError(f"cannot write in {self._directory}: {error.strerror}") from error
             self._told = (facts, markers)
-        self._board.update(writer=self.life)
+        self._status.update(writer=self.life)
         silence = f"the trainer of {self._journal.store.url} has been silent for a whole lease"
-        self._board.warn("TrainerSilent", silence if self.life == "silent" else None)
+        self._status.warn("TrainerSilent", silence if self.life == "silent" else None)
         if not finished:
             self.finished_at = None
         elif self.finished_at is None:

@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from piton.config.layout import Rules
-from piton_sidecar.disk.tree import Entry
+from piton_sidecar.disk.tree import FileStat
 from piton_sidecar.layouts import names
 from piton_sidecar.layouts.model import Context, Evidence
 from piton_sidecar.layouts.names import Number, Strength
@@ -26,7 +26,7 @@ class _Place(NamedTuple):
 
 def find(
     evidence: Evidence,
-    tree: Mapping[str, Entry],
+    tree: Mapping[str, FileStat],
     rules: Rules,
     context: Context,
     history: Sequence[Outline],
@@ -71,7 +71,7 @@ def _place(path: str) -> _Place | None:
     return _Place("/".join(parts[: index + 1]), number, run)
 
 
-def same_number(tree: Mapping[str, Entry], name: str) -> set[str]:
+def same_number(tree: Mapping[str, FileStat], name: str) -> set[str]:
     """The paths that belong with the numbered file or directory `name`."""
     wanted = _place(name)
     places = ((path, _place(path)) for path in tree) if wanted else ()
@@ -82,7 +82,7 @@ def same_number(tree: Mapping[str, Entry], name: str) -> set[str]:
     }
 
 
-def _numbered(tree: Mapping[str, Entry], rules: Rules, stored: Collection[str]) -> list[Save]:
+def _numbered(tree: Mapping[str, FileStat], rules: Rules, stored: Collection[str]) -> list[Save]:
     sets: dict[tuple[object, ...], dict[str, _Place]] = {}
     for path, entry in tree.items():
         place = _place(path)
@@ -117,13 +117,13 @@ def _may_be_a_save(save: Save, strength: Strength, kinds: set[str]) -> bool:
 
 
 def _numbered_save(
-    tree: Mapping[str, Entry], places: Mapping[str, _Place], stored: Collection[str]
+    tree: Mapping[str, FileStat], places: Mapping[str, _Place], stored: Collection[str]
 ) -> tuple[Save, Strength]:
     """It is named after its directory, or else after the weights that were written first."""
     weighty = {place.root for path, place in places.items() if names.is_state(path, tree[path])}
 
     def precedence(root: str) -> tuple[object, ...]:
-        entry = tree.get(root) or Entry("dir", 0, 0)
+        entry = tree.get(root) or FileStat("dir", 0, 0)
         written = 0 if entry.kind == "dir" else entry.mtime_ns
         return (root not in stored, entry.node, root not in weighty, written, root)
 
@@ -139,7 +139,7 @@ def _numbered_save(
     return save, strength
 
 
-def _marked_folders(tree: Mapping[str, Entry], marker: str) -> list[Save]:
+def _marked_folders(tree: Mapping[str, FileStat], marker: str) -> list[Save]:
     """Directories of any name that hold the marker, and their siblings."""
     holders = {names.parent(path) for path in tree if names.matches(names.base(path), [marker])}
     if "" in holders:
@@ -159,7 +159,7 @@ def _marked_folders(tree: Mapping[str, Entry], marker: str) -> list[Save]:
     return [save for name, save in saves.items() if save.state or name in holders]
 
 
-def _fixed(evidence: Evidence, tree: Mapping[str, Entry]) -> Save | None:
+def _fixed(evidence: Evidence, tree: Mapping[str, FileStat]) -> Save | None:
     entries = {
         path: entry
         for path, entry in tree.items()

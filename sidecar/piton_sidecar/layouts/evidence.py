@@ -11,9 +11,10 @@ from typing import Any, cast
 
 from piton.errors import DamagedError
 from piton_sidecar.disk.birth import birth_ns
-from piton_sidecar.disk.tree import Entry, describe
+from piton_sidecar.disk.tree import FileStat, describe
 from piton_sidecar.disk.writers import is_open_for_writing
-from piton_sidecar.layouts import checks, names
+from piton_sidecar.formats import checks
+from piton_sidecar.layouts import names
 from piton_sidecar.layouts.model import Contents, Past, T, Version
 
 OPEN = "is open for writing"
@@ -27,7 +28,7 @@ _RESTLESS_AFTER = 3
 class _Sighting:
     """One version of a file."""
 
-    entry: Entry
+    entry: FileStat
     since: float
     contents: Contents | None = None
     parsed: dict[Callable[[bytes], Any], Any] = field(default_factory=dict)
@@ -51,7 +52,7 @@ class DiskEvidence:
     def __init__(self, root: Path, *, clock: Callable[[], float] = time.monotonic) -> None:
         self._root = root
         self._clock = clock
-        self._tree: Mapping[str, Entry] = {}
+        self._tree: Mapping[str, FileStat] = {}
         self._sightings: dict[str, _Sighting] = {}
         self._records: dict[str, _Record] = {}
         self._running_seconds = 0.0
@@ -59,10 +60,10 @@ class DiskEvidence:
         self._state_changes = 0
 
     @property
-    def tree(self) -> Mapping[str, Entry]:
+    def tree(self) -> Mapping[str, FileStat]:
         return self._tree
 
-    def update(self, tree: Mapping[str, Entry], trainer_running: bool) -> None:
+    def update(self, tree: Mapping[str, FileStat], trainer_running: bool) -> None:
         """Time counts as quiet only between two updates at which the trainer was running."""
         now = self._clock()
         if trainer_running and self._running_at is not None:
@@ -130,7 +131,7 @@ class DiskEvidence:
             record.appeared_ns, record.born_ns, record.first, record.replaced or (), restless
         )
 
-    def _sight(self, path: str, entry: Entry) -> None:
+    def _sight(self, path: str, entry: FileStat) -> None:
         if path in self._sightings:
             self._retire(path, entry)
         self._sightings[path] = _Sighting(entry, self._running_seconds)
@@ -141,7 +142,7 @@ class DiskEvidence:
             )
         self._state_changes += names.is_state(path, entry)
 
-    def _retire(self, path: str, successor: Entry | None) -> None:
+    def _retire(self, path: str, successor: FileStat | None) -> None:
         quiet = self.quiet_seconds(path)
         seen = self._sightings.pop(path)
         entry, contents, record = seen.entry, seen.contents, self._records[path]

@@ -7,7 +7,7 @@ from functools import lru_cache
 
 from piton.config.layout import Rules
 from piton.run.names import parents
-from piton_sidecar.disk.tree import Entry
+from piton_sidecar.disk.tree import FileStat
 from piton_sidecar.layouts import conventions, names
 from piton_sidecar.layouts.model import Context, Evidence
 from piton_sidecar.layouts.saves import FIXED, Save
@@ -19,7 +19,7 @@ _POINTER_NAME = re.compile(r"\.?(latest|last|current|newest)([-_.].*)?|checkpoin
 @dataclass
 class Groups:
     saves: list[Save] = field(default_factory=list)
-    rest: dict[str, Entry] = field(default_factory=dict)
+    rest: dict[str, FileStat] = field(default_factory=dict)
     logs: set[str] = field(default_factory=set)
     temporary: set[str] = field(default_factory=set)
     pointers: set[str] = field(default_factory=set)
@@ -41,7 +41,7 @@ def group(evidence: Evidence, rules: Rules, context: Context, history: Sequence[
     return groups
 
 
-def set_aside(tree: Mapping[str, Entry], rules: Rules) -> Groups:
+def set_aside(tree: Mapping[str, FileStat], rules: Rules) -> Groups:
     """Takes out what can be part of no checkpoint."""
     temporary, logs = (*names.TEMPORARY, *rules.ignore), (*names.EVENTS, *rules.logs)
     pointers = {p.name: "link" if p.format == "link" else "file" for p in rules.pointers}
@@ -64,7 +64,9 @@ def _containers(groups: Groups, rules: Rules) -> frozenset[str]:
     return frozenset().union(*map(parents, holders | groups.pointers)) - holders
 
 
-def by_pattern(tree: Mapping[str, Entry], pattern: str, containers: frozenset[str]) -> list[Save]:
+def by_pattern(
+    tree: Mapping[str, FileStat], pattern: str, containers: frozenset[str]
+) -> list[Save]:
     saves: dict[str, Save] = {}
     for path, entry in tree.items():
         if found := _outermost_match(path, pattern, containers):
@@ -97,7 +99,7 @@ def _integer(text: str | None) -> int | None:
     return int(text) if text and text.isdecimal() and len(text) <= 18 else None
 
 
-def may_point(path: str, entry: Entry) -> bool:
+def may_point(path: str, entry: FileStat) -> bool:
     """Whether the name is one that scripts give to a pointer of their own."""
     small = entry.kind == "file" and entry.size <= names.SMALL and not names.is_state(path, entry)
     return (small or entry.kind == "link") and bool(_POINTER_NAME.fullmatch(names.base(path)))

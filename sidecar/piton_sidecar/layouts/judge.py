@@ -4,7 +4,8 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 
 from piton.config.layout import Rules
-from piton_sidecar.layouts import checks, markers, names, overwrites, shapes, shards
+from piton_sidecar.formats import checks
+from piton_sidecar.layouts import markers, names, overwrites, shapes, shards
 from piton_sidecar.layouts.evidence import CHANGING, OPEN
 from piton_sidecar.layouts.grouping import Groups
 from piton_sidecar.layouts.model import Context, Evidence, Problem

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 
 from piton.config.layout import RankFiles, Rules
-from piton_sidecar.disk.tree import Entry
+from piton_sidecar.disk.tree import FileStat
 from piton_sidecar.layouts import names, records
 from piton_sidecar.layouts.model import Evidence, Problem
 from piton_sidecar.layouts.saves import Save
@@ -31,7 +31,7 @@ def unmet(save: Save, evidence: Evidence, rules: Rules, nodes: int) -> Iterator[
 
 
 def stale(
-    save: Save, marker: str, written: Entry, rules: Rules, stored: Mapping[str, Entry]
+    save: Save, marker: str, written: FileStat, rules: Rules, stored: Mapping[str, FileStat]
 ) -> Iterator[Problem]:
     """A save under a name that was used before leaves the old marker in place until its end."""
     follows = save.find(*rules.marker_follows) if rules.marker_follows else save.state
@@ -43,7 +43,7 @@ def stale(
             return
 
 
-def half_rewritten(save: Save, stored: Mapping[str, Entry]) -> Iterator[Problem]:
+def half_rewritten(save: Save, stored: Mapping[str, FileStat]) -> Iterator[Problem]:
     rewritten = save.rewritten(stored)
     if rewritten & save.state.keys():
         old = sorted(path for path in save.state if path in stored and path not in rewritten)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Protocol, TypeVar
 
-from piton_sidecar.disk.tree import Entry
+from piton_sidecar.disk.tree import FileStat
 
 TrainerState = Literal["running", "succeeded", "gone", "unwatched"]
 """`succeeded`: exited 0 undisturbed, on every node. `gone`: ended in any other way.
@@ -53,7 +53,7 @@ class Evidence(Protocol):
     """A checkpoint directory at one moment."""
 
     @property
-    def tree(self) -> Mapping[str, Entry]: ...
+    def tree(self) -> Mapping[str, FileStat]: ...
 
     def parse(self, path: str, parser: Callable[[bytes], T]) -> T | None:
         """None if it is absent, too large, malformed, or on another node."""
@@ -83,10 +83,10 @@ class Context:
     trainer: TrainerState
     history: Sequence[Shape] = ()
     """Shapes of the last few commits, oldest first."""
-    stored: Mapping[str, Mapping[str, Entry]] = field(default_factory=dict)
+    stored: Mapping[str, Mapping[str, FileStat]] = field(default_factory=dict)
     """Checkpoints that were committed from this disk or restored to it, by name, as they were."""
     nodes: int = 1
-    """Above 1, the tree unites this many disks, and `Entry.node` tells them apart."""
+    """Above 1, the tree unites this many disks, and `FileStat.node` tells them apart."""
 
 
 @dataclass(frozen=True)

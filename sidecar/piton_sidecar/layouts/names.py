@@ -7,7 +7,7 @@ from enum import IntEnum
 from functools import lru_cache
 from typing import NamedTuple
 
-from piton_sidecar.disk.tree import Entry
+from piton_sidecar.disk.tree import FileStat
 
 SMALL = 4096
 """Up to this size, buffered text reaches a file in one write."""
@@ -106,7 +106,7 @@ def is_media(path: str) -> bool:
     return _MEDIA.search(path) is not None
 
 
-def is_state(path: str, entry: Entry) -> bool:
+def is_state(path: str, entry: FileStat) -> bool:
     """Whether it looks like weights or other training state."""
     if entry.kind != "file":
         return False

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from piton_sidecar.disk.tree import Entry
+from piton_sidecar.disk.tree import FileStat
 from piton_sidecar.layouts import names
 
 FIXED = "."
@@ -18,19 +18,19 @@ class Save:
     """The directory that holds it and nothing else, if there is one."""
     step: int | None = None
     order: int | None = None
-    entries: dict[str, Entry] = field(default_factory=dict)
+    entries: dict[str, FileStat] = field(default_factory=dict)
 
     @cached_property
-    def files(self) -> dict[str, Entry]:
+    def files(self) -> dict[str, FileStat]:
         """Links included."""
         return {path: entry for path, entry in self.entries.items() if entry.kind != "dir"}
 
     @cached_property
-    def state(self) -> dict[str, Entry]:
+    def state(self) -> dict[str, FileStat]:
         return {path: entry for path, entry in self.files.items() if names.is_state(path, entry)}
 
     @cached_property
-    def principal(self) -> dict[str, Entry]:
+    def principal(self) -> dict[str, FileStat]:
         """The files whose writing amounts to a save."""
         return self.state or self.files
 
@@ -63,7 +63,7 @@ class Save:
         match = names.compiled(globs).match
         return [path for path, inner in self.inners.items() if match(inner)]
 
-    def rewritten(self, stored: Mapping[str, Entry]) -> set[str]:
+    def rewritten(self, stored: Mapping[str, FileStat]) -> set[str]:
         """The files that it had when it was stored, and that have been written since."""
         return {
             path

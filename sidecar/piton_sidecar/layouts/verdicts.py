@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from piton.config.layout import Layout, Rules
 from piton.run.names import parents
-from piton_sidecar.disk.tree import Entry
+from piton_sidecar.disk.tree import FileStat
 from piton_sidecar.layouts import conventions, grouping, markers, names, needs, records, shapes
 from piton_sidecar.layouts.evidence import CHANGING, OPEN
 from piton_sidecar.layouts.grouping import Groups
@@ -72,7 +72,7 @@ def survey(evidence: Evidence, layout: Layout, context: Context) -> Survey:
     )
 
 
-def share(tree: Mapping[str, Entry], layout: Layout, detected: str, name: str) -> frozenset[str]:
+def share(tree: Mapping[str, FileStat], layout: Layout, detected: str, name: str) -> frozenset[str]:
     """The paths on this node that belong to the checkpoint that node 0 announced.
 
     `detected` is node 0's `Survey.layout`, since this node's files alone may not show it.

@@ -10,8 +10,8 @@ from piton.errors import AlreadyExistsError, ChangedError, DamagedError
 from piton.store import Store, Transfer, Upload
 from piton.streams import PIECE, PIECE_BYTES, find_stream, piece_key, read_stream
 from piton_sidecar.mirror.launch import create
+from piton_sidecar.mirror.open_file import OpenFile, Signature
 from piton_sidecar.mirror.rules import Framing
-from piton_sidecar.mirror.source import Signature, Source
 
 MERGE_EVERY = 64
 """Each 64th piece covers the 63 before it, which are then deleted."""
@@ -26,7 +26,7 @@ class Destination:
 
 
 @dataclass(slots=True)
-class Copy:
+class StoredCopy:
     key: str
     stored: int = 0
     """Bytes known to be in the bucket."""
@@ -48,7 +48,7 @@ class Copy:
     """Where the pieces since the last merge begin, the CRC up to there, and their number."""
 
     @classmethod
-    def inherit(cls, store: Store, key: str, source: Source) -> Self | None:
+    def inherit(cls, store: Store, key: str, source: OpenFile) -> Self | None:
         """What an earlier launch stored, if the file begins with exactly those bytes."""
         stream = find_stream(store, key)
         if stream is None or stream.size > source.size:
@@ -68,7 +68,7 @@ class Copy:
         copy._begin_run()
         return copy
 
-    def continues_in(self, source: Source, *, thorough: bool) -> bool:
+    def continues_in(self, source: OpenFile, *, thorough: bool) -> bool:
         """Whether the file still begins with the claimed bytes."""
         if self.crc is None or source.size < self.claimed:
             return self.unread == source.signature
@@ -77,10 +77,10 @@ class Copy:
         return source.edges(self.claimed) == self.edges
 
     @staticmethod
-    def fits_one_request(source: Source) -> bool:
+    def fits_one_request(source: OpenFile) -> bool:
         return source.size <= PIECE_BYTES
 
-    def grow(self, to: Destination, source: Source, framing: Framing | None, end: int) -> None:
+    def grow(self, to: Destination, source: OpenFile, framing: Framing | None, end: int) -> None:
         """Store the bytes up to `end` as pieces."""
         while self.stored < end:
             start, stop = self.stored, min(end, self.stored + PIECE_BYTES)
@@ -102,7 +102,7 @@ class Copy:
             if merging:
                 self._delete_pieces(to.store, start, stop, keep=key)
 
-    def finish(self, to: Destination, source: Source, framing: Framing | None) -> None:
+    def finish(self, to: Destination, source: OpenFile, framing: Framing | None) -> None:
         """Store the whole file as the plain object, which replaces only a beginning of itself."""
         if self.plain != source.size:
             if self.fits_one_request(source):
@@ -116,7 +116,7 @@ class Copy:
             self._delete_pieces(to.store, 0, source.size)
             self.has_pieces = False
 
-    def _put_small(self, store: Store, source: Source, framing: Framing | None) -> None:
+    def _put_small(self, store: Store, source: OpenFile, framing: Framing | None) -> None:
         data = source.read(0, source.size)
         if framing is None and source.changed():
             raise ChangedError(f"{source.path} changed while it was read")
@@ -129,7 +129,7 @@ class Copy:
                 return None
         return store.put(self.key, data)
 
-    def _put_large(self, to: Destination, source: Source, framing: Framing | None) -> None:
+    def _put_large(self, to: Destination, source: OpenFile, framing: Framing | None) -> None:
         if framing:
             self._check(source)
             crc = source.crc(self.claimed, source.size, self.crc or 0)
@@ -143,12 +143,12 @@ class Copy:
                 to.store.delete([self.key])
             raise ChangedError(f"{source.path} changed while it was stored")
 
-    def _still_matches(self, source: Source) -> bool:
+    def _still_matches(self, source: OpenFile) -> bool:
         with suppress(ChangedError):
             return source.crc(0, self.claimed) == self.crc
         return False
 
-    def _claim(self, source: Source, data: bytes, start: int, crc_before: int | None) -> None:
+    def _claim(self, source: OpenFile, data: bytes, start: int, crc_before: int | None) -> None:
         """Take `data`, read from `start`, into the bytes that may be stored."""
         self._check(source)
         old = memoryview(data)[: self.claimed - start]
@@ -161,7 +161,7 @@ class Copy:
             self.crc = zlib.crc32(memoryview(data)[len(old) :], self.crc or 0)
             self.claimed = start + len(data)
 
-    def _check(self, source: Source) -> None:
+    def _check(self, source: OpenFile) -> None:
         if self.crc is None or source.edges(self.claimed) != self.edges:
             self.crc = self.unread = None
             raise ChangedError(f"{source.path} was rewritten while it was read")

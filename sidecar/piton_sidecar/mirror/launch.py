@@ -13,7 +13,7 @@ from piton.store import Store
 from piton.streams import HEADS, Head, read_head
 
 MAX_NAMES = 100_000
-"""A launch remembers the names that it gave out. Past this many it begins another folder."""
+"""A launch remembers the names that it gave out. EarlierStreams this many it begins another folder."""
 RECENT_OBJECTS = 1000
 RECENT_SECONDS = 120
 
@@ -45,7 +45,7 @@ def create(store: Store, key: str, data: bytes) -> None:
         store.put(key, data)
 
 
-class Launch:
+class LaunchFolder:
     def __init__(self, store: Store, prefix: str, node: str, origin: str) -> None:
         node = re.sub(r"[^A-Za-z0-9_-]", "-", node)[-63:] or "node"
         self.node_prefix = f"{prefix}/{node}/"

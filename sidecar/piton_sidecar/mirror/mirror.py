@@ -16,12 +16,12 @@ from piton.store import CancelledError, Store, Transfer
 from piton.store.cancel import current_scope
 from piton_sidecar.disk.tree import Tree
 from piton_sidecar.mirror import rules
-from piton_sidecar.mirror.copy import Copy, Destination
-from piton_sidecar.mirror.launch import Launch
-from piton_sidecar.mirror.memory import Ledger, Note, recall
-from piton_sidecar.mirror.rules import Step, Urgency
-from piton_sidecar.mirror.source import Signature
-from piton_sidecar.mirror.track import PIECE_SECONDS, Track, Visit
+from piton_sidecar.mirror.copy import Destination, StoredCopy
+from piton_sidecar.mirror.index import MirroredFile, MirrorIndex, recall
+from piton_sidecar.mirror.launch import LaunchFolder
+from piton_sidecar.mirror.open_file import Signature
+from piton_sidecar.mirror.rules import SyncAction, Urgency
+from piton_sidecar.mirror.sync import PIECE_SECONDS, FileState, SyncAttempt
 
 BATCH_FILES = 128
 WORKERS = 8
@@ -55,13 +55,13 @@ class Mirror:
         self._logs = prefix == "logs"
         self._should_yield = should_yield
         self._clock = clock
-        self._launch = Launch(store, prefix, node, origin)
+        self._launch = LaunchFolder(store, prefix, node, origin)
         self._to = Destination(store, Transfer(store), self._launch.wrote)
         identity = os.fsencode(f"{store.url}/{self._launch.node_prefix}\0{directory}")
-        self._ledger = Ledger(work_dir / f"mirror-{xxhash.xxh3_64_hexdigest(identity)}.jsonl")
+        self._index = MirrorIndex(work_dir / f"mirror-{xxhash.xxh3_64_hexdigest(identity)}.jsonl")
         self._created_ns = time.time_ns()
         self._tree: Tree | None = None
-        self._tracks: dict[str, Track] = {}
+        self._states: dict[str, FileState] = {}
         self._unsettled: set[str] = set()
         self._count = 0
         self._due = math.inf
@@ -88,7 +88,7 @@ class Mirror:
             return
         notes = self._resume(tree) if self._tree is None else None
         before, now = self._tree or {}, self._clock()
-        for path in [path for path in self._tracks if path not in tree]:
+        for path in [path for path in self._states if path not in tree]:
             self._drop(path)
         for path, entry in tree.items():
             if before.get(path) == entry:
@@ -98,153 +98,163 @@ class Mirror:
             else:
                 self._changed(path, Signature.of(entry), now, notes.get(path) if notes else None)
         if notes is not None:
-            self._ledger.write(notes.items(), afresh=True)
+            self._index.write(notes.items(), afresh=True)
         self._tree, self._notice_at = tree, now + rules.pause_between_listings(len(tree))
-        self._take_stock()
+        self._update_totals()
 
-    def _resume(self, tree: Tree) -> dict[str, Note]:
+    def _resume(self, tree: Tree) -> dict[str, MirroredFile]:
         self._launch.resume()
         past = recall(
             self._to.store,
             self._launch.node_prefix,
             tree,
-            self._ledger.read(tree),
+            self._index.read(tree),
             before_ns=self._created_ns,
             limit=self._samples.max or 0,
         )
         self._count = past.count
         return past.notes
 
-    def _changed(self, path: str, signature: Signature, now: float, note: Note | None) -> None:
-        track = self._tracks.get(path)
-        if track is None:
-            track = self._tracks[path] = Track(signature, now, math.inf)
-            track.grow_at = now + PIECE_SECONDS
+    def _changed(
+        self, path: str, signature: Signature, now: float, note: MirroredFile | None
+    ) -> None:
+        state = self._states.get(path)
+        if state is None:
+            state = self._states[path] = FileState(signature, now, math.inf)
+            state.grow_at = now + PIECE_SECONDS
             if note:
-                track.key, track.done = note
-        track.observe(signature, now)
-        if track.done == signature and not (track.key and self._samples.delete_after_upload):
+                state.key, state.done = note
+        state.observe(signature, now)
+        if state.done == signature and not (state.key and self._samples.delete_after_upload):
             return
         self._unsettled.add(path)
         if not rules.may_be_temporary(path):
-            track.due = min(track.due, now + rules.SETTLE_SECONDS)
+            state.due = min(state.due, now + rules.SETTLE_SECONDS)
 
     def _pass(self, now: float, urgency: Urgency) -> None:
         urgent = urgency != "routine"
-        paths = [path for path in self._unsettled if urgent or self._tracks[path].due <= now]
+        paths = [path for path in self._unsettled if urgent or self._states[path].due <= now]
         paths.sort(key=rules.natural_order)
-        paths.sort(key=lambda path: self._tracks[path].signature.mtime_ns)
+        paths.sort(key=lambda path: self._states[path].signature.mtime_ns)
         faults: list[PitonError] = []
         try:
             with ThreadPoolExecutor(WORKERS, thread_name_prefix="mirror") as pool:
                 for start in range(0, len(paths), BATCH_FILES):
                     if not urgent and self._should_yield():
                         break
-                    faults += self._visit(pool, paths[start : start + BATCH_FILES], urgency)
+                    faults += self._sync_batch(pool, paths[start : start + BATCH_FILES], urgency)
                     self._launch.announce()
             self._launch.announce()
         finally:
-            self._take_stock()
+            self._update_totals()
             # Whatever went wrong, the next call looks again.
             self._due, due = now, self._due
         if faults:
             raise faults[0]
         self._due, self._rest_until = due, now + PASS_SECONDS
 
-    def _visit(
+    def _sync_batch(
         self, pool: ThreadPoolExecutor, paths: Sequence[str], urgency: Urgency
     ) -> list[PitonError]:
         """A fault of the store is raised. One file's fault is returned, and holds up no other."""
         store = self._to.store
-        visits = [Visit(path, self._tracks[path], self._clock(), urgency) for path in paths]
-        before = sum(visit.track.pending_bytes for visit in visits)
+        attempts = [SyncAttempt(path, self._states[path], self._clock(), urgency) for path in paths]
+        before = sum(attempt.state.pending_bytes for attempt in attempts)
         try:
-            _each(pool, visits, lambda visit: visit.inspect(store, self._root, logs=self._logs))
-            for visit in visits:
-                if visit.track.key is None and visit.step is not Step.WAIT and not visit.error:
-                    self._admit(visit)
-            _each(pool, visits, self._store_in_turn)
+            _each(
+                pool, attempts, lambda attempt: attempt.inspect(store, self._root, logs=self._logs)
+            )
+            for attempt in attempts:
+                if (
+                    attempt.state.key is None
+                    and attempt.step is not SyncAction.WAIT
+                    and not attempt.error
+                ):
+                    self._admit(attempt)
+            _each(pool, attempts, self._store_in_turn)
         finally:
-            self._settle(visits)
-        self.pending_bytes += sum(v.track.pending_bytes for v in visits if not v.gone) - before
+            self._settle(attempts)
+        self.pending_bytes += sum(v.state.pending_bytes for v in attempts if not v.gone) - before
         faults: list[PitonError] = []
-        for visit in visits:
-            if isinstance(visit.error, ChangedError) and urgency != "final":
-                visit.track.due = self._clock() + rules.SETTLE_SECONDS
-            elif isinstance(visit.error, PitonError):
-                faults.append(visit.error)
-            elif isinstance(visit.error, OSError):
-                faults.append(_disk_error(self._root / visit.path, visit.error))
+        for attempt in attempts:
+            if isinstance(attempt.error, ChangedError) and urgency != "final":
+                attempt.state.due = self._clock() + rules.SETTLE_SECONDS
+            elif isinstance(attempt.error, PitonError):
+                faults.append(attempt.error)
+            elif isinstance(attempt.error, OSError):
+                faults.append(_disk_error(self._root / attempt.path, attempt.error))
         return faults[:1]
 
-    def _store_in_turn(self, visit: Visit) -> None:
+    def _store_in_turn(self, attempt: SyncAttempt) -> None:
         while self._should_yield():
             current_scope().sleep(0.05)
-        visit.store(self._to, delete=self._samples.delete_after_upload)
+        attempt.store(self._to, delete=self._samples.delete_after_upload)
 
-    def _admit(self, visit: Visit) -> None:
-        track, limit = visit.track, self._samples.max
-        track.done = None
+    def _admit(self, attempt: SyncAttempt) -> None:
+        state, limit = attempt.state, self._samples.max
+        state.done = None
         if limit is not None and self._count >= limit:
-            track.key = ""
+            state.key = ""
             return
         chosen = (self._launch.seen + 1) % self._samples.every == 0
-        track.key = self._launch.new_key(visit.path) if chosen else ""
+        state.key = self._launch.new_key(attempt.path) if chosen else ""
         self._launch.seen += 1
-        if track.key:
-            track.copy = Copy(track.key)
+        if state.key:
+            state.copy = StoredCopy(state.key)
             self._count += 1
-            self._ledger.write([(visit.path, Note(track.key))])
+            self._index.write([(attempt.path, MirroredFile(state.key))])
 
-    def _settle(self, visits: Sequence[Visit]) -> None:
+    def _settle(self, attempts: Sequence[SyncAttempt]) -> None:
         notes = []
-        for visit in visits:
-            visit.close()
-            track = visit.track
-            if visit.gone:
-                self._drop(visit.path)
-            elif track.done == track.signature and track.due == math.inf:
-                self._unsettled.discard(visit.path)
+        for attempt in attempts:
+            attempt.close()
+            state = attempt.state
+            if attempt.gone:
+                self._drop(attempt.path)
+            elif state.done == state.signature and state.due == math.inf:
+                self._unsettled.discard(attempt.path)
                 # Most files never change again. One that does is compared with the bucket.
-                track.copy, track.done = None, track.signature
-                notes.append((visit.path, Note(track.key or "", track.done)))
-        if self._ledger.lines > 4 * len(self._tracks) + 10_000:
-            kept = self._tracks.items()
-            everything = ((p, Note(t.key, t.done)) for p, t in kept if t.key is not None)
-            self._ledger.write(everything, afresh=True)
+                state.copy, state.done = None, state.signature
+                notes.append((attempt.path, MirroredFile(state.key or "", state.done)))
+        if self._index.lines > 4 * len(self._states) + 10_000:
+            kept = self._states.items()
+            everything = ((p, MirroredFile(t.key, t.done)) for p, t in kept if t.key is not None)
+            self._index.write(everything, afresh=True)
         elif notes:
-            self._ledger.write(notes)
+            self._index.write(notes)
 
     def _drop(self, path: str) -> None:
         self._unsettled.discard(path)
-        track = self._tracks.pop(path, None)
-        if track and track.copy and not track.copy.claimed and track.copy.plain is None:
+        state = self._states.pop(path, None)
+        if state and state.copy and not state.copy.claimed and state.copy.plain is None:
             self._count -= 1
 
-    def _take_stock(self) -> None:
-        tracks = [self._tracks[path] for path in self._unsettled]
-        self.pending_bytes = sum(track.pending_bytes for track in tracks)
-        self._due = min((track.due for track in tracks), default=math.inf)
+    def _update_totals(self) -> None:
+        states = [self._states[path] for path in self._unsettled]
+        self.pending_bytes = sum(state.pending_bytes for state in states)
+        self._due = min((state.due for state in states), default=math.inf)
 
 
-def _each(pool: ThreadPoolExecutor, visits: Sequence[Visit], work: Callable[[Visit], None]) -> None:
+def _each(
+    pool: ThreadPoolExecutor, attempts: Sequence[SyncAttempt], work: Callable[[SyncAttempt], None]
+) -> None:
     """Returns only when no thread is at work. After a fault of the store, nothing more is begun."""
     fatal: list[BaseException] = []
     scope = current_scope()
 
-    def attempt(visit: Visit) -> None:
-        if fatal or visit.error:
+    def run(attempt: SyncAttempt) -> None:
+        if fatal or attempt.error:
             return
         try:
             with scope.active():
-                work(visit)
+                work(attempt)
         except Exception as error:
-            visit.error = error
+            attempt.error = error
             expected = isinstance(error, PitonError | OSError)
             if not expected or isinstance(error, StoreError | CancelledError):
                 fatal.append(error)
 
-    list(pool.map(attempt, visits))
+    list(pool.map(run, attempts))
     if fatal:
         raise fatal[0]
 

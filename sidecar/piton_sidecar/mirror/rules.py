@@ -21,7 +21,7 @@ _TEMPORARY = re.compile(r".*(\.(tmp|temp|part|partial|swp)|~)|\.(tmp|nfs[0-9a-f]
 _MAYBE_TEMPORARY = re.compile(r"tmp[a-z0-9_]{8}(\..*)?|.*\.tmp[.-].*|.*[-_]tmp", re.DOTALL)
 
 
-class Step(Enum):
+class SyncAction(Enum):
     WAIT = auto()
     GROW = auto()
     """Store whole lines or records, as pieces."""
@@ -30,7 +30,7 @@ class Step(Enum):
     FINISH = auto()
 
 
-class Facts(NamedTuple):
+class WriteProgress(NamedTuple):
     framing: Framing | None
     writing: bool | None
     """Whether it is open for writing. None where the file system cannot tell."""
@@ -66,7 +66,7 @@ def ends_well(path: str, last_byte: bytes) -> bool:
     return bool(last_byte) and (suffix == ".txt" or (suffix == ".json" and last_byte in b"}]"))
 
 
-def patience(facts: Facts) -> float | None:
+def patience(facts: WriteProgress) -> float | None:
     """How long the file must be quiet to count as finished. None: quiet proves nothing."""
     if facts.writing:
         return None
@@ -81,18 +81,18 @@ def patience(facts: Facts) -> float | None:
     return PAUSE_SECONDS if facts.grows else SETTLE_SECONDS
 
 
-def next_step(facts: Facts, urgency: Urgency) -> Step:
+def next_step(facts: WriteProgress, urgency: Urgency) -> SyncAction:
     if urgency == "final":
         whole = facts.framing or (facts.complete and not facts.writing)
-        return Step.FINISH if whole else Step.SALVAGE
+        return SyncAction.FINISH if whole else SyncAction.SALVAGE
     needed = patience(facts)
     quiet = max(facts.quiet, PAUSE_SECONDS) if urgency == "flush" else facts.quiet
     if needed is not None and quiet >= needed:
-        return Step.FINISH
-    return Step.GROW if facts.framing else Step.WAIT
+        return SyncAction.FINISH
+    return SyncAction.GROW if facts.framing else SyncAction.WAIT
 
 
-def delete_after(facts: Facts) -> float:
+def delete_after(facts: WriteProgress) -> float:
     """How long a stored file must be quiet before it is deleted."""
     if facts.writing is None:
         return ABANDON_SECONDS

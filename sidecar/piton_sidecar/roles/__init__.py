@@ -1,19 +1,19 @@
 """The parts that a sidecar can play."""
 
-from piton_sidecar.engine.control import Control
-from piton_sidecar.engine.site import Role, Site
+from piton_sidecar.runtime.control import Control
+from piton_sidecar.runtime.node_config import NodeConfig, Role
 
 
-def make_role(site: Site, control: Control) -> Role:
+def make_role(config: NodeConfig, control: Control) -> Role:
     # Imported here: a trainer waits for every module that is loaded.
-    if site.job.role == "Follower":
+    if config.job.role == "Follower":
         from piton_sidecar.follow import Follower
 
-        return Follower(site, control)
-    if site.rank:
+        return Follower(config, control)
+    if config.rank:
         from piton_sidecar.roles.member import Member
 
-        return Member(site, control)
+        return Member(config, control)
     from piton_sidecar.roles.leader import Leader
 
-    return Leader(site, control)
+    return Leader(config, control)

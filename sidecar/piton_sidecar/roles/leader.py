@@ -11,21 +11,21 @@ from piton_sidecar.checkpoints.committer import Committer
 from piton_sidecar.checkpoints.leftovers import store_leftovers
 from piton_sidecar.checkpoints.observer import Observer
 from piton_sidecar.checkpoints.recognition import load_history
-from piton_sidecar.engine.board import summary
-from piton_sidecar.engine.holding import Holding, probe
-from piton_sidecar.engine.site import Session
-from piton_sidecar.engine.state import Waiters
-from piton_sidecar.layouts.model import TrainerState
-from piton_sidecar.nodes.coordinator import (
+from piton_sidecar.group.coordinator import (
     NOTES_PAUSE,
     Coordinator,
     NodeFailedError,
     ReplacedError,
     name_nodes,
 )
-from piton_sidecar.nodes.rounds import GroupUploader
+from piton_sidecar.group.rounds import GroupUploader
+from piton_sidecar.layouts.model import TrainerState
 from piton_sidecar.roles.node import TICK, Node
 from piton_sidecar.roles.starting import Starting
+from piton_sidecar.runtime.lease import Lease, probe
+from piton_sidecar.runtime.node_config import Session
+from piton_sidecar.runtime.state_dir import Waiters
+from piton_sidecar.runtime.status import summary
 
 if TYPE_CHECKING:
     from piton_sidecar.roles.publishing import Publishing
@@ -35,7 +35,7 @@ BACKFILL_SECONDS = 30.0
 
 
 class Leader(Node):
-    _holding: Holding | None = None
+    _lease: Lease | None = None
     _coordinator: Coordinator | None = None
     _committer: Committer | None = None
     _publishing: "Publishing | None" = None
@@ -44,77 +44,77 @@ class Leader(Node):
     """By this pod's sidecar, before it restarted."""
 
     def start(self) -> None:
-        session = self.site.session()
+        session = self.config.session()
         self.prepare(started=session.started)
-        journal = probe(self.control, self.store, self.site.job.storage)
-        if session.started and (last := self.control.persist("store", journal.newest)):
+        journal = probe(self.control, self.store, self.config.job.storage)
+        if session.started and (last := self.control.retry("store", journal.newest)):
             self._finished = (last.generation, last.state) == (session.generation, "finished")
             if self._finished:  # The other nodes are gone, and would answer no more rounds.
-                self.board.update(last_checkpoint=summary(last.newest))
+                self.status.update(last_checkpoint=summary(last.newest))
                 return
         self._writer = writer = self._begin(journal, session).writer
-        self.site.save_session(writer.entry.generation, started=True)
-        self.control.persist("store", writer.mark_ready)
-        self.board.update(last_checkpoint=summary(writer.entry.newest))
-        if settings := self.site.job.checkpoints:
+        self.config.save_session(writer.entry.generation, started=True)
+        self.control.retry("store", writer.mark_ready)
+        self.status.update(last_checkpoint=summary(writer.entry.newest))
+        if settings := self.config.job.checkpoints:
             self._watch_checkpoints(settings)
         committer = self._committer
-        self.start_chores(writer.entry.generation, lambda: bool(committer and committer.busy))
+        self.start_workers(writer.entry.generation, lambda: bool(committer and committer.busy))
 
     def run(self) -> None:
         if self._finished:
             while self.control.trainer_running:
                 self.control.sleep(TICK)
             return
-        waiters = Waiters(self.site.state_dir, self.chores)
+        waiters = Waiters(self.config.state_dir, self.workers)
         while self.control.trainer_running:
             self._tick(waiters)
-        self.board.update(phase="Flushing")
+        self.status.update(phase="Flushing")
         if self._coordinator and self.control.trainer == "succeeded":
             self._coordinator.await_done(lambda: self._tick(waiters))
         self._flush()
 
     def close(self) -> None:
         super().close()
-        if self._holding:
-            self._holding.abandon(lost=isinstance(self.control.error, LockLostError))
+        if self._lease:
+            self._lease.abandon(lost=isinstance(self.control.error, LockLostError))
 
-    def _begin(self, journal: Journal, session: Session) -> Holding:
-        site, generation, dead_token = self.site, session.generation, self.site.dead_token
+    def _begin(self, journal: Journal, session: Session) -> Lease:
+        config, generation, dead_token = self.config, session.generation, self.config.dead_token
         rivals: set[str] = set()
         while True:
-            self._holding = holding = Holding(
+            self._lease = lease = Lease(
                 self.control,
                 journal,
-                site.holder,
+                config.holder,
                 generation=generation,
-                nodes=site.job.nodes,
+                nodes=config.job.nodes,
                 dead_token=dead_token,
             )
-            writer = holding.writer
-            site.save_session(writer.entry.generation, started=session.started)
-            if site.job.nodes > 1:
-                self._coordinator = Coordinator(self.control, writer, site.job.nodes, rivals)
+            writer = lease.writer
+            config.save_session(writer.entry.generation, started=session.started)
+            if config.job.nodes > 1:
+                self._coordinator = Coordinator(self.control, writer, config.job.nodes, rivals)
             try:
                 if not session.started:
                     Starting(self, writer, self._coordinator).run()
             except ReplacedError:
-                holding.stop_beating()
-                generation, dead_token = None, site.holder.token
+                lease.stop_beating()
+                generation, dead_token = None, config.holder.token
             else:
-                return holding
+                return lease
 
     def _watch_checkpoints(self, settings: Checkpoints) -> None:
         writer, coordinator = self._writer, self._coordinator
         observer = self.observe(settings, self.load_ledger())
         observer.trainer = self._trainer_state
-        observer.history = self.control.persist(
+        observer.history = self.control.retry(
             "store", lambda: load_history(self.store, writer.entry)
         )
         station, group = self.station(observer), None
         if coordinator and not settings.shared:
             group = GroupUploader(station, writer, coordinator)
-            observer.nodes = self.site.job.nodes
+            observer.nodes = self.config.job.nodes
             coordinator.on_late = self._reopen
         self._committer = Committer(self.control, station, writer, group)
         self._committer.on_commit = self._committed
@@ -122,7 +122,7 @@ class Leader(Node):
             from piton_sidecar.roles.publishing import Publishing
 
             self._publishing = Publishing(self.control, writer, self.open(settings.publish.url))
-            self.chores.append(self._publishing)
+            self.workers.append(self._publishing)
 
     def _trainer_state(self) -> TrainerState:
         state, others = self.control.trainer, self._coordinator
@@ -132,7 +132,7 @@ class Leader(Node):
 
     def _tick(self, waiters: Waiters) -> None:
         waiting = waiters.take()
-        if self.tolerate_disk(lambda: self.control.persist("store", lambda: self._work(waiting))):
+        if self.tolerate_disk(lambda: self.control.retry("store", lambda: self._work(waiting))):
             return
         if not (self._committer and self._committer.expects_more()):
             waiters.answer()
@@ -158,7 +158,7 @@ class Leader(Node):
                 self._writer.find_orphans()
                 self._writer.collect_garbage()
             except StoreError as error:
-                self.board.warn("PruneFailed", f"cannot delete what earlier writers left: {error}")
+                self.status.warn("PruneFailed", f"cannot delete what earlier writers left: {error}")
 
     def _reopen(self, round_id: str) -> None:
         if self._committer and isinstance(self._committer.uploader, GroupUploader):
@@ -168,11 +168,11 @@ class Leader(Node):
     def _committed(self) -> None:
         if self._publishing:
             self._publishing.wake()
-        restored, newest = self.board.status().restored, self._writer.entry.newest
+        restored, newest = self.status.read().restored, self._writer.entry.newest
         if not (self.mode == "resume" and restored and newest):
             return
         if newest.step is not None and restored.step is not None and newest.step < restored.step:
-            self.board.warn(
+            self.status.warn(
                 "StepWentBack",
                 f"{newest.name} has a lower step than {restored.name}, which was restored: "
                 "the trainer seems to have ignored it; make it resume from its directory",
@@ -186,7 +186,7 @@ class Leader(Node):
                 self._flush_checkpoints(self._committer, self.observer, succeeded=succeeded)
             except DiskError as error:  # The samples and logs are still worth storing.
                 fault = error
-        self.finish_chores()
+        self.finish_workers()
         if fault:
             raise fault
         # A node can fall silent during the flush.
@@ -195,8 +195,8 @@ class Leader(Node):
             self._sweep()
         if self._publishing:
             self._publishing.conclude(finished=succeeded)
-        if self._holding:
-            self._holding.release(finished=succeeded)
+        if self._lease:
+            self._lease.release(finished=succeeded)
         others = self._coordinator
         if others and self.control.trainer == "succeeded" and not succeeded:
             missing = others.failed or others.others - others.done.keys()
@@ -205,21 +205,23 @@ class Leader(Node):
     def _flush_checkpoints(
         self, committer: Committer, observer: Observer, *, succeeded: bool
     ) -> None:
-        persist, others = self.control.persist, self._coordinator
+        retry, others = self.control.retry, self._coordinator
         if others:
-            persist("nodes", lambda: others.read_notes(pause=0))
+            retry("nodes", lambda: others.read_notes(pause=0))
         committer.drain(backfill=False)
         if succeeded:
             deadline = time.monotonic() + (math.inf if observer.settings.keep else BACKFILL_SECONDS)
             committer.drain(backfill=True, until=deadline)
-            persist("store", lambda: self._gather_loose(committer, observer))
+            retry("store", lambda: self._gather_loose(committer, observer))
             origin = f"{self._writer.entry.generation}/node-0"
-            persist("store", lambda: store_leftovers(self.station(observer), origin))
+            retry("store", lambda: store_leftovers(self.station(observer), origin))
         elif committer.progress.unreadable:
             raise DiskError(committer.progress.unreadable)
         if succeeded and not (self._writer.entry.newest or observer.look().tree):
             where = observer.settings.path
-            self.board.warn("NothingSaved", f"the trainer saved nothing in {where}; check the path")
+            self.status.warn(
+                "NothingSaved", f"the trainer saved nothing in {where}; check it"
+            )
         committer.uploader.drop_draft()
         committer.collect_garbage()
 

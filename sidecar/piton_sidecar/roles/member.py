@@ -17,13 +17,13 @@ from piton.run.entry import Start
 from piton.run.restore import load_contents
 from piton_sidecar.checkpoints.leftovers import store_leftovers
 from piton_sidecar.checkpoints.restorer import Restorer, resume_path
-from piton_sidecar.engine.board import summary
-from piton_sidecar.engine.holding import probe
-from piton_sidecar.engine.state import Waiters
-from piton_sidecar.nodes.coordinator import NodeFailedError
-from piton_sidecar.nodes.mail import Claim, Mailbox, Note, Restored
-from piton_sidecar.nodes.sharer import Sharer
+from piton_sidecar.group.coordinator import NodeFailedError
+from piton_sidecar.group.messages import Claim, Mailbox, Note, Restored
+from piton_sidecar.group.sharer import Sharer
 from piton_sidecar.roles.node import TICK, Node
+from piton_sidecar.runtime.lease import probe
+from piton_sidecar.runtime.state_dir import Waiters
+from piton_sidecar.runtime.status import summary
 
 IDLE_POLL = 1.05
 """With the time of the request itself, under one a second."""
@@ -45,32 +45,32 @@ class Member(Node):
     _news_at = 0.0
 
     def start(self) -> None:
-        session = self.site.session()
+        session = self.config.session()
         self.prepare(started=session.started)
-        self._journal = probe(self.control, self.store, self.site.job.storage)
+        self._journal = probe(self.control, self.store, self.config.job.storage)
         generation = session.generation if session.started else None
         while generation is None:
             with suppress(_NewGenerationError):
                 generation = self._join()
-        self.board.resolve("waiting")
-        self.site.save_session(generation, started=True)
+        self.status.resolve("waiting")
+        self.config.save_session(generation, started=True)
         self._generation = generation
         self._mail = Mailbox(self._journal, generation)
-        settings = self.site.job.checkpoints
+        settings = self.config.job.checkpoints
         if settings and not settings.shared:
             observer = self.observe(settings, self.load_ledger())
             observer.trainer = lambda: self.control.trainer
-            self._sharer = Sharer(self.station(observer), self.site.rank, self._mail)
-        self.start_chores(generation, lambda: bool(self._entry and _round_is_open(self._entry)))
+            self._sharer = Sharer(self.station(observer), self.config.rank, self._mail)
+        self.start_workers(generation, lambda: bool(self._entry and _round_is_open(self._entry)))
 
     def run(self) -> None:
-        control, waiters = self.control, Waiters(self.site.state_dir, self.chores)
+        control, waiters = self.control, Waiters(self.config.state_dir, self.workers)
         while control.trainer_running:
             waiting = waiters.take()
             entry = self._tick(fresh=waiting)
             if waiting and self._is_stored(entry):
                 waiters.answer()
-        self.board.update(phase="Flushing")
+        self.status.update(phase="Flushing")
         if control.trainer == "succeeded":
             self._finish()
         else:
@@ -85,11 +85,11 @@ class Member(Node):
         entry = self._await("to take the lock", self._is_my_launch)
         generation, mail = entry.generation, Mailbox(self._journal, entry.generation)
         nodes = entry.group.nodes if entry.group else 1
-        if nodes != self.site.job.nodes:
-            raise ConfigError(f"node 0 has {nodes} nodes and this one {self.site.job.nodes}")
+        if nodes != self.config.job.nodes:
+            raise ConfigError(f"node 0 has {nodes} nodes and this one {self.config.job.nodes}")
         self._claim(mail, generation)
         restorer, chosen, start = None, None, None
-        settings = self.site.job.checkpoints
+        settings = self.config.job.checkpoints
         try:
             while not (entry.ready and start == _start_of(entry)):
                 if (named := _start_of(entry)) and named != start:
@@ -110,13 +110,13 @@ class Member(Node):
         return generation
 
     def _is_my_launch(self, entry: Entry) -> bool:
-        me, other = self.site.holder, entry.holder
+        me, other = self.config.holder, entry.holder
         if me.job == other.job and (other.attempt_number or 0) > (me.attempt_number or 0):
             raise LockLostError(f"{self.store.url} belongs to a later attempt, {other.name}")
         return entry.state == "held" and (me.job, me.attempt) == (other.job, other.attempt)
 
     def _claim(self, mail: Mailbox, generation: str) -> None:
-        holder, rank = self.site.holder, self.site.rank
+        holder, rank = self.config.holder, self.config.rank
 
         def claim() -> bool:
             try:
@@ -127,15 +127,15 @@ class Member(Node):
                 return False
             return True
 
-        if not self.control.persist("nodes", claim):
+        if not self.control.retry("nodes", claim):
             why = f"to begin anew: another process is node {rank} of this launch"
             self._await(why, lambda entry: False, generation)
 
     def _restore(
         self, mail: Mailbox, entry: Entry, start: Start, restorer: Restorer | None
     ) -> Checkpoint | None:
-        self.board.resolve("waiting")
-        self.board.update(phase="Restoring")
+        self.status.resolve("waiting")
+        self.status.update(phase="Restoring")
 
         def stage() -> tuple[Checkpoint | None, Restored]:
             try:
@@ -143,14 +143,14 @@ class Member(Node):
             except (NotFoundError, DamagedError) as error:
                 return None, Restored(damage=str(error)[:1000])
 
-        chosen, report = self.control.persist("restore", stage)
+        chosen, report = self.control.retry("restore", stage)
         self._damage = report.damage
-        key = f"restored/{start.number}/{self.site.rank}"
-        self.control.persist("nodes", lambda: mail.post(key, report))
+        key = f"restored/{start.number}/{self.config.rank}"
+        self.control.retry("nodes", lambda: mail.post(key, report))
         return chosen
 
     def _stage(self, entry: Entry, start: Start, restorer: Restorer | None) -> Checkpoint | None:
-        settings, chosen = self.site.job.checkpoints, None
+        settings, chosen = self.config.job.checkpoints, None
         self._shared_path = None
         if settings and start.kind != "fresh":
             journal = self.init_journal(settings) if start.kind == "init" else None
@@ -182,16 +182,16 @@ class Member(Node):
                 raise NodeFailedError(f"node 0 ({entry.holder.name}) gave up; see its log")
             waited = time.monotonic() - since
             if waited > 3:
-                self.board.update(phase="WaitingForNodes")
-                self.board.problem("waiting", "WaitingForNodes", f"waiting for node 0 {what}")
+                self.status.update(phase="WaitingForNodes")
+                self.status.problem("waiting", "WaitingForNodes", f"waiting for node 0 {what}")
             self.control.sleep(BUSY_POLL if waited < 3 else IDLE_POLL)
 
     def _poll(self) -> Entry | None:
-        later = self.control.persist("store", lambda: self._journal.after(self._entry))
+        later = self.control.retry("store", lambda: self._journal.after(self._entry))
         self._polled_at = time.monotonic()
         if later:
             self._entry, self._news_at = later, self._polled_at
-            self.board.update(last_checkpoint=summary(later.newest))
+            self.status.update(last_checkpoint=summary(later.newest))
         return self._entry
 
     def _tick(self, *, fresh: bool = False) -> Entry:
@@ -210,7 +210,7 @@ class Member(Node):
                 sharer.report_late_files(observer.look(fresh=fresh))
                 return False
 
-            self.tolerate_disk(lambda: self.control.persist("shares", work))
+            self.tolerate_disk(lambda: self.control.retry("shares", work))
         self.control.check()
         self.rest(min(TICK, max(0.0, self._polled_at + IDLE_POLL - time.monotonic())))
         return entry
@@ -225,33 +225,33 @@ class Member(Node):
         return not in_flight and all(save.older for save in self.observer.look().saves)
 
     def _report(self, note: Note) -> None:
-        self.control.persist("nodes", lambda: self._mail.post(note.key, note))
+        self.control.retry("nodes", lambda: self._mail.post(note.key, note))
 
     def _finish(self) -> None:
         """Only node 0's `finished` entry means success."""
         observer, sharer = self.observer, self._sharer
         self._tick(fresh=True)
-        self.finish_chores()
+        self.finish_workers()
         has_files = bool(observer and sharer and sharer.loose(observer.look()))
-        self._report(Note(kind="done", rank=self.site.rank, has_files=has_files))
+        self._report(Note(kind="done", rank=self.config.rank, has_files=has_files))
         liveness, checked_at = Liveness(self.store), time.monotonic()
         while (entry := self._tick()).state == "held":
             if self.control.hurried and self._is_deserted():
                 break
             if self.control.patience and time.monotonic() - checked_at > entry.holder.lease / 2:
                 checked_at = time.monotonic()
-                if self.control.persist("store", lambda: liveness.observe(self._entry)) == "silent":
+                if self.control.retry("store", lambda: liveness.observe(self._entry)) == "silent":
                     break
         if entry.state != "finished":
             raise NodeFailedError(f"node 0 ({entry.holder.name}) ended without finishing the run")
         if observer:
-            origin = f"{self._generation}/node-{self.site.rank}"
-            self.control.persist("store", lambda: store_leftovers(self.station(observer), origin))
+            origin = f"{self._generation}/node-{self.config.rank}"
+            self.control.retry("store", lambda: store_leftovers(self.station(observer), origin))
 
     def _leave(self) -> None:
         self._tick(fresh=True)
-        self._report(Note(kind="failed", rank=self.site.rank))
-        self.finish_chores()
+        self._report(Note(kind="failed", rank=self.config.rank))
+        self.finish_workers()
         self._news_at = time.monotonic()
         while self._tick().state == "held" and not self._is_deserted():
             pass

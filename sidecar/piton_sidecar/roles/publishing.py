@@ -1,4 +1,4 @@
-"""The chore that keeps `checkpoints.publish` at the newest commit."""
+"""The worker that keeps `checkpoints.publish` at the newest commit."""
 
 from contextlib import suppress
 
@@ -6,11 +6,11 @@ from piton.errors import NotFoundError, PitonError
 from piton.publish import Publisher
 from piton.run import Writer, load_files
 from piton.store import Store
-from piton_sidecar.engine.chores import Chore
-from piton_sidecar.engine.control import Control
+from piton_sidecar.runtime.control import Control
+from piton_sidecar.runtime.workers import Worker
 
 
-class Publishing(Chore):
+class Publishing(Worker):
     topic = "publish"
 
     def __init__(self, control: Control, writer: Writer, target: Store) -> None:
@@ -32,7 +32,7 @@ class Publishing(Chore):
 
     def conclude(self, *, finished: bool) -> None:
         if finished:
-            self.control.persist(self.topic, self._publisher.finish)
+            self.control.retry(self.topic, self._publisher.finish)
         else:
             with suppress(PitonError):
                 self._publisher.close()

@@ -10,8 +10,8 @@ from piton_sidecar.checkpoints.ledger import RESTORING
 from piton_sidecar.checkpoints.recognition import load_history
 from piton_sidecar.checkpoints.restorer import Restorer
 from piton_sidecar.foreign import adoption_hint
+from piton_sidecar.group.coordinator import Coordinator
 from piton_sidecar.layouts.model import TrainerState
-from piton_sidecar.nodes.coordinator import Coordinator
 from piton_sidecar.roles.node import Mode, Node
 
 
@@ -20,12 +20,12 @@ class Starting:
         self._node = node
         self._writer = writer
         self._coordinator = coordinator
-        self._persist = node.control.persist
+        self._persist = node.control.retry
 
     def run(self) -> None:
-        node, settings, started = self._node, self._node.site.job.checkpoints, time.monotonic()
+        node, settings, started = self._node, self._node.config.job.checkpoints, time.monotonic()
         writer = self._writer
-        node.board.update(phase="Restoring")
+        node.status.update(phase="Restoring")
         if self._coordinator:
             self._coordinator.await_claims()
         if settings is None:
@@ -44,7 +44,7 @@ class Starting:
             node.install(restorer, mode, chosen, newest.manifest if newest else None)
         finally:
             restorer.close()
-        node.board.update(restore_seconds=round(time.monotonic() - started, 3))
+        node.status.update(restore_seconds=round(time.monotonic() - started, 3))
 
     def _commit_what_is_here(self, settings: Checkpoints) -> None:
         """Complete checkpoints that continue this run, or meet an empty one, are not lost."""
@@ -71,9 +71,9 @@ class Starting:
                 f"initFrom: {source.store.url} has no checkpoint; correct the URL, "
                 "or adopt plain files with `piton adopt`"
             )
-        inputs = [each.url for each in self._node.site.job.inputs]
+        inputs = [each.url for each in self._node.config.job.inputs]
         if hint := adoption_hint(self._node.store, inputs):
-            self._node.board.warn("ForeignFiles", f"the run has no checkpoint, but {hint}")
+            self._node.status.warn("ForeignFiles", f"the run has no checkpoint, but {hint}")
         self._start_fresh()
         return "fresh", None
 
@@ -95,7 +95,7 @@ class Starting:
             return checkpoint
 
         def warn(message: str) -> None:
-            node.board.warn("CheckpointDamaged", f"{message}; trying the one before")
+            node.status.warn("CheckpointDamaged", f"{message}; trying the one before")
 
         chosen = newest_whole(journal, fetch, warn)
         if chosen is None and mode == "resume":

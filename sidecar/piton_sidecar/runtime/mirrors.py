@@ -1,4 +1,4 @@
-"""The chores that mirror samples and logs."""
+"""The workers that mirror samples and logs."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -8,13 +8,13 @@ from piton.config import Logs, Samples
 from piton.store import Store
 from piton_sidecar.disk.tree import Tree
 from piton_sidecar.disk.watch import Watcher
-from piton_sidecar.engine.chores import Chore
-from piton_sidecar.engine.control import Control
-from piton_sidecar.engine.site import Site
 from piton_sidecar.mirror import Mirror
+from piton_sidecar.runtime.control import Control
+from piton_sidecar.runtime.node_config import NodeConfig
+from piton_sidecar.runtime.workers import Worker
 
 
-class MirrorChore(Chore):
+class MirrorWorker(Worker):
     """Mirrors the tree that it was last shown."""
 
     def __init__(self, control: Control, topic: str, mirror: Mirror) -> None:
@@ -32,14 +32,14 @@ class MirrorChore(Chore):
         try:
             delay = self._mirror.sync(self._tree, flush=thorough, final=final)
         finally:
-            self.control.board.pending(self.topic, self._mirror.pending_bytes)
+            self.control.status.pending(self.topic, self._mirror.pending_bytes)
         if thorough:
             self.wake()  # Files that are still open get their turn in the next pass.
             return None
         return delay
 
 
-class DirectoryChore(MirrorChore):
+class DirectoryWorker(MirrorWorker):
     """Mirrors a directory that it watches itself."""
 
     def __init__(self, control: Control, topic: str, mirror: Mirror, directory: Path) -> None:
@@ -59,50 +59,50 @@ class DirectoryChore(MirrorChore):
 
 
 class Mirrors:
-    """Makes the mirror chores of one node."""
+    """Makes the mirror workers of one node."""
 
     def __init__(
         self,
-        site: Site,
+        config: NodeConfig,
         control: Control,
         store: Store,
         *,
         origin: str,
         should_yield: Callable[[], bool] = lambda: False,
     ) -> None:
-        self._site = site
+        self._config = config
         self._control = control
         self._store = store
         self._origin = origin
         self._should_yield = should_yield
 
-    def of_directories(self) -> list[Chore]:
-        job, chores = self._site.job, list[Chore]()
+    def of_directories(self) -> list[Worker]:
+        job, workers = self._config.job, list[Worker]()
         sections: list[Samples | Logs | None] = [job.samples, job.logs]
         for settings in filter(None, sections):
             topic = _prefix(settings)
             mirror = self._mirror(settings, topic, self._origin)
-            chores.append(
-                DirectoryChore(self._control, topic, mirror, self._site.local(settings.path))
+            workers.append(
+                DirectoryWorker(self._control, topic, mirror, self._config.local(settings.path))
             )
-        return chores
+        return workers
 
-    def among_checkpoints(self, path: str) -> MirrorChore:
+    def among_checkpoints(self, path: str) -> MirrorWorker:
         """For the logs that a framework writes beside its checkpoints."""
         mirror = self._mirror(Logs(path=path), "checkpoint-logs", f"{self._origin}-checkpoints")
-        return MirrorChore(self._control, "logs among checkpoints", mirror)
+        return MirrorWorker(self._control, "logs among checkpoints", mirror)
 
     def _mirror(self, settings: Samples | Logs, name: str, origin: str) -> Mirror:
-        site = self._site
-        kind = "follower" if site.job.role == "Follower" else "node"
+        config = self._config
+        kind = "follower" if config.job.role == "Follower" else "node"
         return Mirror(
             self._store,
             settings,
-            site.local(settings.path),
+            config.local(settings.path),
             prefix=_prefix(settings),
-            node=f"{kind}-{site.rank}",
+            node=f"{kind}-{config.rank}",
             origin=origin,
-            work_dir=site.work_dir / name,
+            work_dir=config.work_dir / name,
             should_yield=self._should_yield,
         )
 

@@ -15,11 +15,11 @@ from piton_sidecar.checkpoints.saves import Save, compare, mtimes
 from piton_sidecar.checkpoints.station import Station
 from piton_sidecar.checkpoints.uploader import NotYetError, Uploaded, Uploader
 from piton_sidecar.disk.tree import Tree
+from piton_sidecar.group.coordinator import Coordinator
+from piton_sidecar.group.messages import Offer
+from piton_sidecar.group.union import ShareLostError, Union, UnionEvidence, accept, unite
 from piton_sidecar.layouts import names, survey
 from piton_sidecar.layouts.model import Unit
-from piton_sidecar.nodes.coordinator import Coordinator
-from piton_sidecar.nodes.mail import Offer
-from piton_sidecar.nodes.union import ShareLostError, Union, UnionEvidence, accept, unite
 
 RETRY_SECONDS = 15.0
 """A node says when it has more. This covers one whose sidecar restarted and forgot."""
@@ -94,7 +94,7 @@ class GroupUploader(Uploader):
             raise
         self._coordinator.end_round(request, failed=False)
         self._failures.pop(save.name, None)
-        self._board.resolve("shares")
+        self._status.resolve("shares")
         return uploaded
 
     def gather_loose(self, view: View) -> tuple[str, list[FileRecord]]:
@@ -191,9 +191,9 @@ class GroupUploader(Uploader):
         self._failures[save.name] = _Failure(_situation(save, view), since, now + delay, tries)
         message = f"{save.name} is not stored: {error}"
         if isinstance(error, ReusedNameError):
-            self._board.warn(error.reason, message)
+            self._status.warn(error.reason, message)
         elif not save.older and (lasting or now - since > 5):
-            self._board.problem("shares", "WaitingForNodes", message)
+            self._status.problem("shares", "WaitingForNodes", message)
 
 
 def _situation(save: Save, view: View) -> object:

@@ -13,7 +13,7 @@ from piton.store import Store
 
 
 @dataclass(frozen=True)
-class Site:
+class NodeConfig:
     job: Job
     holder: Holder
     work_dir: Path

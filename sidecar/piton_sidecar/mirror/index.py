@@ -12,19 +12,19 @@ from piton.store import Store
 from piton.streams import PIECE
 from piton_sidecar.disk.tree import Tree
 from piton_sidecar.mirror.launch import age_of, spell
-from piton_sidecar.mirror.source import Signature
+from piton_sidecar.mirror.open_file import Signature
 
 log = logging.getLogger(__name__)
 
 
-class Note(NamedTuple):
+class MirroredFile(NamedTuple):
     key: str
     """Empty for a file that `every` or `max` left out."""
     done: Signature | None = None
     """The file as it was when nothing was left to do."""
 
 
-class Ledger:
+class MirrorIndex:
     """A local cache that saves comparing files with the bucket. Losing it loses nothing."""
 
     def __init__(self, path: Path) -> None:
@@ -32,17 +32,17 @@ class Ledger:
         self._warned = False
         self.lines = 0
 
-    def read(self, tree: Tree) -> dict[str, Note]:
+    def read(self, tree: Tree) -> dict[str, MirroredFile]:
         notes = {}
         with suppress(OSError), self._path.open("rb") as lines:
             for line in lines:
                 with suppress(ValueError, TypeError):
                     path, key, done = json.loads(line)
                     if path in tree:
-                        notes[path] = Note(str(key), done and Signature(*done))
+                        notes[path] = MirroredFile(str(key), done and Signature(*done))
         return notes
 
-    def write(self, notes: Iterable[tuple[str, Note]], *, afresh: bool = False) -> None:
+    def write(self, notes: Iterable[tuple[str, MirroredFile]], *, afresh: bool = False) -> None:
         self.lines = 0 if afresh else self.lines
         try:
             self._path.parent.mkdir(parents=True, exist_ok=True)
@@ -57,20 +57,26 @@ class Ledger:
 
 
 @dataclass
-class Past:
+class EarlierStreams:
     count: int = 0
     """The node's streams, counted up to the limit."""
-    notes: dict[str, Note] = field(default_factory=dict)
+    notes: dict[str, MirroredFile] = field(default_factory=dict)
 
 
 def recall(
-    store: Store, prefix: str, tree: Tree, noted: dict[str, Note], *, before_ns: int, limit: int
-) -> Past:
-    """Match the files to the node's streams. The bucket overrules the ledger: it may be new.
+    store: Store,
+    prefix: str,
+    tree: Tree,
+    noted: dict[str, MirroredFile],
+    *,
+    before_ns: int,
+    limit: int,
+) -> EarlierStreams:
+    """Match the files to the node's streams. The bucket overrules the index: it may be new.
 
     A file without a note, and older than `before_ns`, may be the newest stream of its name.
     """
-    past = Past(notes={path: note for path, note in noted.items() if not note.key})
+    past = EarlierStreams(notes={path: note for path, note in noted.items() if not note.key})
     by_key = {note.key: path for path, note in noted.items() if note.key}
     by_name = {
         spell(path): path
@@ -93,9 +99,9 @@ def recall(
             done = noted[path].done
             if done and not piece and info.size == done.size:
                 past.notes[path] = noted[path]
-            past.notes.setdefault(path, Note(key))
+            past.notes.setdefault(path, MirroredFile(key))
         elif (path := by_name.get(name)) and age >= ages.get(path, age):
-            ages[path], past.notes[path] = age, Note(key)
+            ages[path], past.notes[path] = age, MirroredFile(key)
     past.count = len(counted)
     # The bucket is new, so files that were left out of the old one count again.
     if by_key and not any(note.key for note in past.notes.values()):

@@ -7,8 +7,8 @@ from typing import TypeVar
 
 from piton.errors import PitonError, StoreError, UnavailableError, UnfencedStoreError
 from piton.store import CancelledError, Counters, Scope
-from piton_sidecar.engine.board import Board
 from piton_sidecar.layouts.model import TrainerState
+from piton_sidecar.runtime.status import StatusReporter
 
 T = TypeVar("T")
 
@@ -24,7 +24,7 @@ class StoppedError(PitonError):
 class Control:
     def __init__(self, *, patience: float | None = None) -> None:
         """`patience`: for how many seconds in a row a start or a flush may fail. None: always."""
-        self.board = Board()
+        self.status = StatusReporter()
         self.patience = patience
         self.trainer: TrainerState = "running"
         self.started = False
@@ -74,7 +74,7 @@ class Control:
         self._aborted.wait(seconds)
         self.check()
 
-    def persist(self, topic: str, action: Callable[[], T]) -> T:
+    def retry(self, topic: str, action: Callable[[], T]) -> T:
         """Repeat `action` through the store's failures, and show each one in the status."""
         pause, since = 0.25, None
         while True:
@@ -88,11 +88,11 @@ class Control:
                     since = time.monotonic()
                 if self._gives_up(error, time.monotonic() - since):
                     raise
-                self.board.failing(topic, error)
+                self.status.failing(topic, error)
                 self.sleep(pause)
                 pause = min(2 * pause, MAX_RETRY_PAUSE)
             else:
-                self.board.resolve(topic)
+                self.status.resolve(topic)
                 return result
 
     def _gives_up(self, error: PitonError, failing_for: float) -> bool:

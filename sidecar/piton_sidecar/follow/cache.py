@@ -22,7 +22,7 @@ CURRENT = "current"
 RECEIVED = ".piton/received"
 
 
-class Shelf:
+class CheckpointCache:
     """A received folder is never changed. It is deleted when the second one after it arrives."""
 
     def __init__(

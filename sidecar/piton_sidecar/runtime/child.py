@@ -11,9 +11,9 @@ from types import FrameType
 
 from piton.errors import ConfigError
 from piton.trainer import CHECKPOINT_VARIABLE, SAMPLES_VARIABLE, STATE_VARIABLE
-from piton_sidecar.engine.control import Control, StoppedError
-from piton_sidecar.engine.signals import catch
-from piton_sidecar.engine.site import Role, Site
+from piton_sidecar.runtime.control import Control, StoppedError
+from piton_sidecar.runtime.node_config import NodeConfig, Role
+from piton_sidecar.runtime.signals import catch
 
 STOP_SECONDS = 10.0
 """Between SIGTERM and SIGKILL, when Piton itself ends the command."""
@@ -24,8 +24,8 @@ _PR_SET_PDEATHSIG = 1
 _PRCTL = ctypes.CDLL(None).prctl
 
 
-def environment(site: Site) -> dict[str, str]:
-    job, variables = site.job, {STATE_VARIABLE: str(site.state_dir)}
+def environment(config: NodeConfig) -> dict[str, str]:
+    job, variables = config.job, {STATE_VARIABLE: str(config.state_dir)}
     if job.checkpoints:
         variables[CHECKPOINT_VARIABLE] = job.checkpoints.path
     if job.samples:

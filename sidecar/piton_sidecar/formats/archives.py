@@ -6,7 +6,7 @@ import zipfile
 import zlib
 from typing import IO
 
-from piton_sidecar.layouts import pickles
+from piton_sidecar.formats import pickles
 from piton_sidecar.layouts.model import Contents
 
 _END = b"PK\x05\x06"

@@ -9,8 +9,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
-from piton_sidecar.layouts import pickles
-from piton_sidecar.layouts.archives import check_zip
+from piton_sidecar.formats import pickles
+from piton_sidecar.formats.archives import check_zip
 from piton_sidecar.layouts.model import Contents
 
 EMPTY = "is empty"

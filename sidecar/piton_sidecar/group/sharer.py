@@ -15,8 +15,8 @@ from piton_sidecar.checkpoints.pins import Pins
 from piton_sidecar.checkpoints.saves import mtimes
 from piton_sidecar.checkpoints.station import Station
 from piton_sidecar.disk.tree import Tree
+from piton_sidecar.group.messages import Mailbox, Note, Offer, Offered, Plan, Share
 from piton_sidecar.layouts import names, share
-from piton_sidecar.nodes.mail import Mailbox, Note, Offer, Offered, Plan, Share
 
 
 @dataclass

@@ -31,7 +31,7 @@ def summary(checkpoint: Checkpoint | None) -> CheckpointInfo | None:
     )
 
 
-class Board:
+class StatusReporter:
     """A notice is logged when it appears or changes, so a retry loop does not flood the log."""
 
     def __init__(self) -> None:
@@ -80,7 +80,7 @@ class Board:
         with self._lock:
             self._warnings.pop(reason, None)
 
-    def status(self) -> Status:
+    def read(self) -> Status:
         with self._lock:
             now = time.monotonic()
             overdue = {topic: each for topic, (due, each) in self._deadlines.items() if due < now}

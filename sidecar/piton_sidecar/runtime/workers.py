@@ -4,12 +4,12 @@ import threading
 from abc import ABC, abstractmethod
 
 from piton.errors import LockLostError, PitonError
-from piton_sidecar.engine.control import MAX_RETRY_PAUSE, Control
+from piton_sidecar.runtime.control import MAX_RETRY_PAUSE, Control
 
 _IDLE_SECONDS = 60.0
 
 
-class Chore(ABC):
+class Worker(ABC):
     """An expected failure is shown and retried. Any other ends the role: none goes unseen."""
 
     topic: str
@@ -55,10 +55,10 @@ class Chore(ABC):
     def finish(self) -> None:
         """Everything is stored when this returns."""
         self.join()
-        self.control.persist(self.topic, lambda: self.step(thorough=True, final=True))
+        self.control.retry(self.topic, lambda: self.step(thorough=True, final=True))
 
     def _loop(self) -> None:
-        board, pause = self.control.board, 0.25
+        status, pause = self.control.status, 0.25
         while not (self._stopping or self.control.error):
             wanted = self._wanted
             try:
@@ -70,11 +70,11 @@ class Chore(ABC):
                 if isinstance(error, LockLostError) or not isinstance(error, PitonError):
                     self.control.abort(error)
                 elif not self.control.error:
-                    board.failing(self.topic, error)
-                    Chore.wait(self, pause)
+                    status.failing(self.topic, error)
+                    Worker.wait(self, pause)
                     pause = min(2 * pause, MAX_RETRY_PAUSE)
                 continue
-            board.resolve(self.topic)
+            status.resolve(self.topic)
             pause = 0.25
             if delay is None:
                 self._served = wanted

@@ -10,15 +10,15 @@ from piton.store import Store, Transfer, open_store
 from piton_sidecar.cli.exits import NoCheckpointError
 from piton_sidecar.cli.options import storage_at
 from piton_sidecar.cli.workspace import local_holder
-from piton_sidecar.engine.control import Control, StoppedError
-from piton_sidecar.engine.holding import Holding, probe
-from piton_sidecar.engine.signals import catch
 from piton_sidecar.foreign import adoption_hint
+from piton_sidecar.runtime.control import Control, StoppedError
+from piton_sidecar.runtime.lease import Lease, probe
+from piton_sidecar.runtime.signals import catch
 
 LEASE = 10.0
 
 
-class Session:
+class RunClient:
     """Ctrl-C cancels the requests in flight, and the work unwinds through its own clean-up."""
 
     def __init__(self, url: str, *, allow_unfenced: bool | None = None) -> None:
@@ -29,7 +29,7 @@ class Session:
         catch((signal.SIGINT, signal.SIGTERM, signal.SIGHUP), self._stop)
 
     def newest(self) -> Entry:
-        entry = self.control.persist("store", self.journal.newest)
+        entry = self.control.retry("store", self.journal.newest)
         if entry is None:
             hint = self.hint() or "; check the URL"
             raise NoCheckpointError(f"there is no run at {self.store.url}{hint}")
@@ -37,7 +37,7 @@ class Session:
 
     def hint(self) -> str:
         """What to add to the news that there is no checkpoint."""
-        hint = self.control.persist("store", lambda: adoption_hint(self.store))
+        hint = self.control.retry("store", lambda: adoption_hint(self.store))
         return hint and f", but {hint}"
 
     @contextmanager
@@ -45,15 +45,15 @@ class Session:
         """The run is left as it was found, finished or not, unless its newest has changed."""
         journal = probe(self.control, self.store, self.storage)
         holder = local_holder(what, LEASE)
-        holding = Holding(self.control, journal, holder, wait_for_live_holder=False)
-        before = holding.previous
+        lease = Lease(self.control, journal, holder, wait_for_live_holder=False)
+        before = lease.previous
         try:
-            yield holding.writer
+            yield lease.writer
         except BaseException:
-            holding.abandon()
+            lease.abandon()
             raise
-        unchanged = before is not None and before.newest == holding.writer.entry.newest
-        holding.release(finished=unchanged and before is not None and before.state == "finished")
+        unchanged = before is not None and before.newest == lease.writer.entry.newest
+        lease.release(finished=unchanged and before is not None and before.state == "finished")
 
     def transfer(self) -> Transfer:
         transfer = Transfer(self.store)

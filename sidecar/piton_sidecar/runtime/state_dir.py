@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Literal
 
 from piton.trainer import REQUEST_PREFIX, RESUME_FILE
-from piton_sidecar.engine.chores import Chore
-from piton_sidecar.engine.site import write_json
+from piton_sidecar.runtime.node_config import write_json
+from piton_sidecar.runtime.workers import Worker
 
 
 def tell_resume(
@@ -26,11 +26,11 @@ def tell_resume(
 class Waiters:
     """Calls of `piton.wait_until_stored`. Each is a file, and removing it is the answer."""
 
-    def __init__(self, state_dir: Path, chores: Sequence[Chore]) -> None:
+    def __init__(self, state_dir: Path, workers: Sequence[Worker]) -> None:
         self._state_dir = state_dir
-        self._chores = chores
+        self._workers = workers
         self._taken: list[str] = []
-        self._chores_asked = False
+        self._workers_asked = False
 
     def take(self) -> bool:
         """Whether somebody waits. If so, the caller looks at the disk afresh."""
@@ -39,14 +39,14 @@ class Waiters:
         return bool(self._taken)
 
     def answer(self) -> None:
-        """Called whenever the checkpoints are stored; answers once the chores have caught up."""
+        """Called whenever the checkpoints are stored; answers once the workers have caught up."""
         if not self._taken:
             return
-        if not self._chores_asked:
-            self._chores_asked = True
-            for chore in self._chores:
-                chore.ask_to_catch_up()
-        if all(chore.caught_up for chore in self._chores):
+        if not self._workers_asked:
+            self._workers_asked = True
+            for worker in self._workers:
+                worker.ask_to_catch_up()
+        if all(worker.caught_up for worker in self._workers):
             for name in self._taken:
                 (self._state_dir / name).unlink(missing_ok=True)
-            self._taken, self._chores_asked = [], False
+            self._taken, self._workers_asked = [], False

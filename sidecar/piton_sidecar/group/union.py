@@ -7,8 +7,8 @@ from piton.run import FileRecord
 from piton.run.names import escape
 from piton_sidecar.checkpoints.uploader import NotYetError
 from piton_sidecar.disk.tree import Tree
+from piton_sidecar.group.messages import Offer, Plan, Share
 from piton_sidecar.layouts.model import Contents, Evidence, Past, T
-from piton_sidecar.nodes.mail import Offer, Plan, Share
 
 
 class ShareLostError(NotYetError):

@@ -6,8 +6,8 @@ from piton.config import Storage
 from piton.errors import PitonError, UnfencedStoreError
 from piton.run import Contender, Holder, Journal, Writer
 from piton.store import Store, check_put_if_absent
-from piton_sidecar.engine.chores import Chore
-from piton_sidecar.engine.control import Control
+from piton_sidecar.runtime.control import Control
+from piton_sidecar.runtime.workers import Worker
 
 BEATS_PER_LEASE = 6
 
@@ -19,19 +19,19 @@ class LockHeldError(PitonError):
 
 
 def probe(control: Control, store: Store, storage: Storage) -> Journal:
-    control.board.expect_answer("store", store.url)
+    control.status.expect_answer("store", store.url)
     try:
-        control.persist("store", lambda: check_put_if_absent(store, ".probe"))
+        control.retry("store", lambda: check_put_if_absent(store, ".probe"))
     except UnfencedStoreError as error:
         if not storage.allow_unfenced:
             raise
-        control.board.resolve("store")
-        control.board.warn(error.reason, f"{store.url} has no put-if-absent: run one writer only")
+        control.status.resolve("store")
+        control.status.warn(error.reason, f"{store.url} has no put-if-absent: run one writer only")
         return Journal(store, fenced=False)
     return Journal(store)
 
 
-class Heartbeat(Chore):
+class Heartbeat(Worker):
     topic = "lock"
 
     def __init__(self, control: Control, writer: Writer) -> None:
@@ -39,12 +39,12 @@ class Heartbeat(Chore):
         self._writer = writer
 
     def step(self, *, thorough: bool, final: bool) -> float:
-        self.control.board.expect_answer(self.topic, self._writer.store.url)
+        self.control.status.expect_answer(self.topic, self._writer.store.url)
         self._writer.beat()
         return self._writer.entry.holder.lease / BEATS_PER_LEASE
 
 
-class Holding:
+class Lease:
     """The lock, from its taking to its release."""
 
     def __init__(
@@ -62,19 +62,19 @@ class Holding:
         contender = Contender(
             journal, holder, generation=generation, nodes=nodes, dead_token=dead_token
         )
-        while not (writer := control.persist("store", contender.attempt)):
+        while not (writer := control.retry("store", contender.attempt)):
             if (seen := contender.seen) and seen.state == "held":
                 held = f"{journal.store.url} is locked by {seen.holder.name}"
                 if contender.liveness.beats_seen and not wait_for_live_holder:
                     raise LockHeldError(f"{held}, which is running; stop it first")
-                control.board.update(phase="WaitingForLock")
-                control.board.problem(
+                control.status.update(phase="WaitingForLock")
+                control.status.problem(
                     "lock",
                     LockHeldError.reason,
                     f"{held}; waiting until it ends or is silent for {seen.holder.lease:g} s",
                 )
                 control.sleep(min(1.0, seen.holder.lease / BEATS_PER_LEASE))
-        control.board.resolve("lock")
+        control.status.resolve("lock")
         self.writer = writer
         self.previous = contender.seen
         self._heartbeat = Heartbeat(control, writer)
@@ -83,7 +83,7 @@ class Holding:
     def release(self, *, finished: bool = False) -> None:
         # Stopped first, lest it take a prompt successor for a takeover.
         self._heartbeat.stop()
-        self._control.persist("lock", lambda: self._release(finished))
+        self._control.retry("lock", lambda: self._release(finished))
 
     def abandon(self, *, lost: bool = False) -> None:
         """One try at a release, which spares the next writer a lease of waiting."""

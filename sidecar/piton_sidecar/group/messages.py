@@ -10,7 +10,7 @@ from piton.run import Journal
 from piton.run.entry import MAX_RECORD_BYTES, Count, Id, Record, Text, Token, decode
 from piton.run.manifest import Item
 from piton.run.names import escape, unescape
-from piton_sidecar.disk.tree import Entry
+from piton_sidecar.disk.tree import FileStat
 
 R = TypeVar("R", bound=Record)
 
@@ -31,11 +31,11 @@ class Offered(Record):
     mtime_ns: int
 
     @classmethod
-    def of(cls, path: str, entry: Entry) -> Self:
+    def of(cls, path: str, entry: FileStat) -> Self:
         return cls(path=escape(path), kind=entry.kind, size=entry.size, mtime_ns=entry.mtime_ns)
 
-    def entry(self, rank: int) -> tuple[str, Entry]:
-        return unescape(self.path), Entry(self.kind, self.size, self.mtime_ns, node=rank)
+    def entry(self, rank: int) -> tuple[str, FileStat]:
+        return unescape(self.path), FileStat(self.kind, self.size, self.mtime_ns, node=rank)
 
 
 class Offer(Record):

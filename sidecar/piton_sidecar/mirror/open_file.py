@@ -13,7 +13,7 @@ from typing import NamedTuple, Self
 import google_crc32c
 
 from piton.errors import ChangedError
-from piton_sidecar.disk.tree import Entry, describe
+from piton_sidecar.disk.tree import FileStat, describe
 from piton_sidecar.disk.writers import is_open_for_writing
 from piton_sidecar.mirror.rules import Framing
 
@@ -31,11 +31,11 @@ class Signature(NamedTuple):
     inode: int
 
     @classmethod
-    def of(cls, entry: Entry) -> Self:
+    def of(cls, entry: FileStat) -> Self:
         return cls(entry.size, entry.mtime_ns, entry.inode)
 
 
-class Source:
+class OpenFile:
     """An open regular file."""
 
     def __init__(self, descriptor: int, path: Path) -> None:

@@ -10,8 +10,8 @@ from piton.errors import DamagedError, PitonError, StoreError
 from piton.run import Writer
 from piton.run.entry import Round, Start
 from piton_sidecar.checkpoints.uploader import NotYetError
-from piton_sidecar.engine.control import Control
-from piton_sidecar.nodes.mail import Mailbox, Note, Offer, Plan, R, Restored, Share
+from piton_sidecar.group.messages import Mailbox, Note, Offer, Plan, R, Restored, Share
+from piton_sidecar.runtime.control import Control
 
 NOTES_PAUSE = 2.0
 REPORT_AFTER = 3.0
@@ -52,9 +52,9 @@ class Coordinator:
         self.on_late: Callable[[str], None] = lambda round_id: None
 
     def await_claims(self) -> None:
-        self._control.board.update(phase="WaitingForNodes")
+        self._control.status.update(phase="WaitingForNodes")
         self._await("claims", "to start", self.others)
-        self._control.board.update(phase="Restoring")
+        self._control.status.update(phase="Restoring")
 
     def name_start(self, kind: Literal["fresh", "resume", "init"], checkpoint: str | None) -> None:
         self._writer.settle()
@@ -99,8 +99,8 @@ class Coordinator:
             if time.monotonic() - since > REPORT_AFTER:
                 self._report(missing, "to finish")
             meanwhile()
-            self._control.persist("nodes", lambda: self.read_notes(pause=0.25))
-        self._control.board.resolve("waiting")
+            self._control.retry("nodes", lambda: self.read_notes(pause=0.25))
+        self._control.status.resolve("waiting")
 
     @property
     def all_succeeded(self) -> bool:
@@ -118,19 +118,19 @@ class Coordinator:
         self._mail.delete(note.key for note in notes if note.kind == "late")
 
     def _take(self, note: Note) -> None:
-        board = self._control.board
+        status = self._control.status
         if note.kind == "done":
             self.done[note.rank] = note
         elif note.kind == "failed":
             self.failed.add(note.rank)
-            board.warn(NodeFailedError.reason, f"the trainer failed on {name_nodes(self.failed)}")
+            status.warn(NodeFailedError.reason, f"the trainer failed on {name_nodes(self.failed)}")
         elif note.kind == "late" and note.after:
             self.on_late(note.after)
         elif note.token and note.token not in self._rivals:
             self._rivals.add(note.token)
             if not self._writer.entry.ready:
                 raise ReplacedError(f"node {note.rank} was replaced")
-            board.warn("DuplicateRank", f"a second process wants to be node {note.rank}")
+            status.warn("DuplicateRank", f"a second process wants to be node {note.rank}")
 
     def _announce(self, **changes: object) -> None:
         self._writer.settle()
@@ -143,7 +143,7 @@ class Coordinator:
         self._await(folder, what, ranks, patience)
         wanted = sorted(ranks)
         keys = [f"{folder}/{rank}" for rank in wanted]
-        messages = self._control.persist("nodes", lambda: self._mail.read_all(keys, model))
+        messages = self._control.retry("nodes", lambda: self._mail.read_all(keys, model))
         return dict(zip(wanted, messages, strict=True))
 
     def _await(self, folder: str, what: str, ranks: set[int], patience: float = math.inf) -> None:
@@ -151,7 +151,7 @@ class Coordinator:
         missing, hopeful_at = ranks, since
         try:
             while missing:
-                keys = set(control.persist("nodes", lambda: self._mail.keys(folder)))
+                keys = set(control.retry("nodes", lambda: self._mail.keys(folder)))
                 missing = {rank for rank in missing if f"{folder}/{rank}" not in keys}
                 now = time.monotonic()
                 if not (self.failed or control.trainer == "gone" or self._abandoned):
@@ -161,11 +161,11 @@ class Coordinator:
                     raise NotYetError(f"gave up waiting for {name_nodes(missing)} {what}")
                 if missing and now - since > REPORT_AFTER:
                     self._report(missing, what)
-                    control.persist("nodes", self.read_notes)
+                    control.retry("nodes", self.read_notes)
                 if missing:
                     control.sleep(min(2.0, 0.1 + (now - since) / 10))
         finally:
-            control.board.resolve("waiting")
+            control.status.resolve("waiting")
 
     @property
     def _abandoned(self) -> bool:
@@ -173,4 +173,4 @@ class Coordinator:
 
     def _report(self, missing: set[int], what: str) -> None:
         message = f"waiting for {name_nodes(missing)} {what}"
-        self._control.board.problem("waiting", "WaitingForNodes", message)
+        self._control.status.problem("waiting", "WaitingForNodes", message)

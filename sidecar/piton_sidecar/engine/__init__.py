@@ -1,1 +1,0 @@
-"""What every role runs on: status, retries, background chores and the child process."""

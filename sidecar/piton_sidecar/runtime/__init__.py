@@ -1,0 +1,1 @@
+"""What every role runs on: status, retries, background workers and the child process."""

@@ -24,7 +24,7 @@ from bench._clients import PITON
 from bench._site import Checkpoint, Site, await_commit, usage
 from piton.config import Checkpoints
 from piton.run import Journal
-from piton.store import Transfer
+from piton.transfer import Transfer
 from piton_sidecar.checkpoints.committer import Committer
 from piton_sidecar.checkpoints.ledger import Ledger
 from piton_sidecar.checkpoints.observer import Observer

@@ -18,7 +18,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from bench._chart import spread
 from bench._site import usage
-from piton.streams import Tail
+from piton.run.streams import Tail
 from tests.follow.rig import Trainer
 from tests.support.servers import Minio
 from tests.support.wait import until

@@ -10,7 +10,8 @@ from piton.exchange.ledger import DEFAULT_LEASE, FINISHED, LOCK, OURS, READY
 from piton.exchange.sender import Sender
 from piton.run import FileRecord
 from piton.run.names import key_for
-from piton.store import Store, Stored, Transfer
+from piton.store import Store
+from piton.transfer import Stored, Transfer
 
 # Coach looks for its markers by prefix, so `.lockfile` would stop its readers for ever.
 _NEVER_PUBLISHED = (LOCK, READY, FINISHED, OURS)

@@ -18,7 +18,8 @@ from pathlib import Path
 from piton.config import Storage
 from piton.errors import ChangedError, ConfigError, DamagedError, DiskError, NotFoundError
 from piton.run.names import stays_inside
-from piton.store import Download, ObjectInfo, Store, Transfer, open_store
+from piton.store import ObjectInfo, Store, open_store
+from piton.transfer import Download, Transfer
 
 BATCH_FILES = 256
 WORKERS = 8

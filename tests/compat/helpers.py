@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 from piton.compat.coach import DataStoreParameters, S3DataStore, S3DataStoreParameters
 from piton.run import FileRecord
-from piton.store import Transfer, Upload
+from piton.transfer import Transfer, Upload
 from tests.support import ROOT
 
 

@@ -12,7 +12,7 @@ from piton.data.batches import encode
 from piton.errors import DamagedError, ForbiddenError, NotFoundError, UnavailableError
 from piton.run import Contender, Holder, Journal
 from piton.run.lock import new_token
-from piton.streams import PIECE_BYTES, piece_key
+from piton.run.streams import PIECE_BYTES, piece_key
 from tests.compat.helpers import write
 
 

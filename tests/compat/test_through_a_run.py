@@ -8,7 +8,7 @@ from pathlib import Path
 
 from piton import tf_state
 from piton.data import ExperienceFollower, ExperienceReader
-from piton.streams import list_streams, read_stream
+from piton.run.streams import list_streams, read_stream
 from tests.compat.helpers import checkpoint, keys, tree
 from tests.support import ROOT
 from tests.support.wait import until

@@ -9,7 +9,7 @@ from piton.config import Keep
 from piton.run import Checkpoint, Contender, FileRecord, Holder, Journal
 from piton.run.lock import new_token
 from piton.run.manifest import store_manifest
-from piton.store import Content
+from piton.transfer import Content
 from piton_sidecar.engine.board import Board
 from piton_sidecar.follow.shelf import Shelf
 from piton_sidecar.follow.tracker import POLL_SECONDS, Tracker

@@ -8,8 +8,8 @@ import urllib.request
 
 from piton.config import Job
 from piton.run import Journal
+from piton.run.streams import list_streams
 from piton.store import open_store
-from piton.streams import list_streams
 from piton_sidecar import contract
 from tests.follow.rig import Trainer
 from tests.support import ROOT

@@ -6,7 +6,7 @@ from collections import Counter
 import google_crc32c
 
 from piton.config import Logs, Samples
-from piton.streams import list_streams, read_stream
+from piton.run.streams import list_streams, read_stream
 from piton_sidecar.disk.tree import scan
 from piton_sidecar.mirror import Mirror
 

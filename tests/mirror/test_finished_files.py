@@ -7,8 +7,8 @@ from contextlib import suppress
 import pytest
 
 from piton.errors import DiskError, UnavailableError, UnfencedStoreError
+from piton.run.streams import PIECE_BYTES
 from piton.store import DirectoryStore
-from piton.streams import PIECE_BYTES
 from piton_sidecar.disk.tree import scan
 from piton_sidecar.mirror import launch, rules, source, track
 from tests.mirror.rig import Rig

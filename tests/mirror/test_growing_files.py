@@ -8,8 +8,8 @@ from functools import partial
 import pytest
 
 from piton.errors import AlreadyExistsError, DamagedError, UnavailableError
+from piton.run.streams import PIECE_BYTES, Tail, read_stream
 from piton.store import DirectoryStore
-from piton.streams import PIECE_BYTES, Tail, read_stream
 from piton_sidecar.mirror import copy, launch
 from tests.mirror.rig import Rig, event_record
 

@@ -4,7 +4,8 @@ import pytest
 
 from piton.config import Storage
 from piton.errors import ConfigError, DamagedError, DiskError, ForbiddenError, NotFoundError
-from piton.store import DirectoryStore, ObjectInfo, Transfer, open_store
+from piton.store import DirectoryStore, ObjectInfo, open_store
+from piton.transfer import Transfer
 from piton_sidecar.inputs import fetch_inputs
 
 

@@ -1,8 +1,8 @@
 import json
 import shutil
 
+from piton.run.streams import list_streams, read_stream
 from piton.store import DirectoryStore, open_store
-from piton.streams import list_streams, read_stream
 from tests.support.wait import until
 
 

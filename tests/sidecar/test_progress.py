@@ -9,7 +9,7 @@ from contextlib import suppress
 
 import pytest
 
-from piton.store.meter import Meter
+from piton.transfer.meter import Meter
 from piton_sidecar.cli import progress
 from tests.support.wait import until
 

@@ -12,7 +12,7 @@ from piton.run import Checkpoint, FileRecord, Holder, Journal, fetch_files, newe
 from piton.run.lock import new_token
 from piton.run.manifest import store_manifest
 from piton.run.restore import load_contents, verify_files
-from piton.store import Upload
+from piton.transfer import Upload
 from piton_sidecar.cli import prune, rollback
 from piton_sidecar.engine.control import Control
 from piton_sidecar.engine.holding import Holding, probe

@@ -22,7 +22,8 @@ import click
 from greenlet import getcurrent
 
 from piton.run import journal, restore
-from piton.store import Transfer, open_store
+from piton.store import open_store
+from piton.transfer import Transfer
 from piton_sidecar.checkpoints import placement
 from piton_sidecar.disk import tree
 from piton_sidecar.disk.watch import Watcher
@@ -199,7 +200,7 @@ def _product_modules():
             importlib.import_module(found.name)
     for name in _MODULES:
         importlib.import_module(f"piton_sidecar.{name}")
-    prefixes = ("piton_sidecar.", "piton.run.", "piton.store.fence")
+    prefixes = ("piton_sidecar.", "piton.run.", "piton.store.probe")
     return [module for name, module in list(sys.modules.items()) if name.startswith(prefixes)]
 
 

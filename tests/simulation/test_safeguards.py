@@ -8,7 +8,7 @@ import pytest
 
 from piton.errors import StoreError
 from piton.run import Journal, Writer, journal, writer
-from piton.store import receiving
+from piton.transfer import download as receiving
 from piton_sidecar.layouts.judge import Judge
 from piton_sidecar.nodes.coordinator import Coordinator
 from piton_sidecar.nodes.rounds import GroupUploader

@@ -1,6 +1,6 @@
 import random
 
-from piton.store import Transfer, Upload
+from piton.transfer import Transfer, Upload
 
 PART = 5 * 2**20
 """The smallest that S3 allows."""

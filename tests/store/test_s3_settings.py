@@ -8,9 +8,10 @@ import pytest
 
 from piton.config import Storage
 from piton.errors import ConfigError, StoreError
-from piton.store import S3Store, Stored, open_store
+from piton.store import S3Store, open_store
 from piton.store.s3.address import Address
 from piton.store.s3.client import Request
+from piton.transfer import Stored
 from tests.store.files import PART, transfer, upload, write
 from tests.support.proxy import Proxy
 from tests.support.servers import Minio

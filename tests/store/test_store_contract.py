@@ -14,8 +14,9 @@ from piton.errors import (
     DamagedError,
     NotFoundError,
 )
-from piton.store import Body, Download, Stored, Upload, check_put_if_absent
-from piton.store.meter import meter
+from piton.store import Body, check_put_if_absent
+from piton.transfer import Download, Stored, Upload
+from piton.transfer.meter import meter
 from tests.store.files import PART, transfer, upload, write
 
 ODD_KEYS = [

@@ -15,9 +15,10 @@ from piton.errors import (
     NotFoundError,
     PitonError,
 )
-from piton.store import CancelledError, Content, DirectoryStore, Download, Stored, Upload
-from piton.store.content import MAX_PARTS, part_size_for, part_sizes
-from piton.store.limits import default_concurrency
+from piton.store import CancelledError, DirectoryStore
+from piton.transfer import Content, Download, Stored, Upload
+from piton.transfer.content import MAX_PARTS, part_size_for, part_sizes
+from piton.transfer.limits import default_concurrency
 from tests.store.files import PART, is_part, transfer, upload, write
 from tests.support.wait import until
 
@@ -38,6 +39,20 @@ def test_digests_are_those_of_the_parts(tmp_path):
     data = write(tmp_path / "f", PART + 9).read_bytes()
     parts = (xxhash.xxh3_128_hexdigest(data[:PART]), xxhash.xxh3_128_hexdigest(data[PART:]))
     assert upload(DirectoryStore(tmp_path), "k", tmp_path / "f") == Content(len(data), PART, parts)
+
+
+@pytest.mark.parametrize("size", [0, 9, 2 * PART + 300_000])
+def test_an_inspector_sees_every_byte_even_of_parts_that_are_not_sent(store, tmp_path, size):
+    path, seen = write(tmp_path / "f", size), {}
+    previous = Stored("1", upload(store, "1", path))
+
+    def inspect(offset, view):
+        assert offset % PART == 0 or offset - 256 * 1024 in seen
+        seen[offset] = bytes(view)
+
+    transfer(store).upload([Upload("2", path, previous, inspect)])
+    assert sorted(seen) == list(range(0, size, 256 * 1024))
+    assert b"".join(seen[offset] for offset in sorted(seen)) == path.read_bytes()
 
 
 @pytest.mark.parametrize("size", [2**30, 160_000 * 2**20, 160_000 * 2**20 + 1, 2**40, 5 * 2**40])
@@ -159,7 +174,7 @@ def test_a_failed_upload_raises_its_own_error_even_if_the_abort_fails(faulty, pr
 
 
 def test_a_silent_store_does_not_hold_up_the_clean_up(proxy, s3_url, tmp_path, monkeypatch):
-    monkeypatch.setattr("piton.store.transfer._ABORT_SECONDS", 0.1)
+    monkeypatch.setattr("piton.transfer.transfer._ABORT_SECONDS", 0.1)
     proxy.answer(403, when=is_part)
     proxy.hang(method="DELETE")
     with pytest.raises(ForbiddenError):
@@ -237,6 +252,7 @@ def test_a_file_far_larger_than_the_memory_used_goes_both_ways(s3_url, tmp_path)
     script = f"""
 import pathlib, re
 from piton.store import *
+from piton.transfer import *
 transfer = Transfer(open_store({s3_url!r}), workers=64)
 [content] = transfer.upload([Upload("k", pathlib.Path("f"))])
 transfer.download([Download("k", None, content)])

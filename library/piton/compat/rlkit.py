@@ -18,7 +18,8 @@ from typing import Any
 
 from piton.data.urls import Location, split_url
 from piton.errors import ConfigError, NotFoundError
-from piton.store import ObjectInfo, Store, Transfer, open_store
+from piton.store import ObjectInfo, Store, open_store
+from piton.transfer import Transfer
 
 __all__ = [
     "AWS_S3_PATH",

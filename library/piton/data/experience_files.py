@@ -12,8 +12,8 @@ from functools import partial
 
 from piton.data.urls import Location, split_url
 from piton.errors import ConfigError, DamagedError, NotFoundError
+from piton.run.streams import CHUNK_BYTES, Stream, find_stream, list_streams, read_stream
 from piton.store import Store, open_store
-from piton.streams import CHUNK_BYTES, Stream, find_stream, list_streams, read_stream
 
 SUFFIXES = (".json", ".zip")
 _WRITTEN = "**/output-*.json"

@@ -14,8 +14,8 @@ from piton.data.records import OnError, Parser
 from piton.data.urls import Location
 from piton.errors import WaitTimeoutError
 from piton.run import Journal
+from piton.run.streams import PIECE_BYTES, Stream, Tail, list_streams, read_stream
 from piton.store import open_store
-from piton.streams import PIECE_BYTES, Stream, Tail, list_streams, read_stream
 
 POLL_SECONDS = 0.5
 

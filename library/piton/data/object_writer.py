@@ -8,7 +8,8 @@ from typing import IO
 
 from piton.data.urls import split_url
 from piton.errors import ConfigError
-from piton.store import Transfer, Upload, open_store
+from piton.store import open_store
+from piton.transfer import Transfer, Upload
 
 
 @contextlib.contextmanager

@@ -8,7 +8,8 @@ from pydantic import AfterValidator, Field
 from piton.errors import ConfigError, NotFoundError
 from piton.run.entry import MAX_RECORD_BYTES, Count, Record, Text, Token, decode
 from piton.run.names import stays_inside
-from piton.store import Content, ObjectInfo, Store
+from piton.store import ObjectInfo, Store
+from piton.transfer import Content
 
 LOCK = ".lock"
 READY = ".ready"

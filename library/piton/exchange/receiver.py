@@ -10,7 +10,8 @@ from piton.errors import ChangedError, DamagedError, NotFoundError
 from piton.exchange import local, pointers
 from piton.exchange.ledger import FINISHED, OURS, READY, Ledger, Onlooker, find, read, read_ledger
 from piton.run.names import stays_inside
-from piton.store import Content, Download, ObjectInfo, Store, Transfer
+from piton.store import ObjectInfo, Store
+from piton.transfer import Content, Download, Transfer
 
 Outcome = Literal["loaded", "empty", "busy", "torn"]
 

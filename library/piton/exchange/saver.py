@@ -11,7 +11,8 @@ from piton.exchange.ledger import FINISHED, OURS, READY, find, is_reserved
 from piton.exchange.receiver import look
 from piton.exchange.sender import Sender
 from piton.run.names import key_for
-from piton.store import Store, Stored, Transfer, Upload
+from piton.store import Store
+from piton.transfer import Stored, Transfer, Upload
 
 STAGING = f"{OURS}staging/"
 

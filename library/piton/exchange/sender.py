@@ -21,7 +21,8 @@ from piton.exchange.ledger import (
     find,
     read_ledger,
 )
-from piton.store import Content, Store
+from piton.store import Store
+from piton.transfer import Content
 
 log = logging.getLogger(__name__)
 

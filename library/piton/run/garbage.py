@@ -8,7 +8,8 @@ import xxhash
 from piton.errors import DamagedError, NotFoundError
 from piton.run.entry import MAX_RECORD_BYTES, Entry, Record, decode
 from piton.run.names import epoch_of
-from piton.store import Store, Upload
+from piton.store import Store
+from piton.transfer import Upload
 
 AREAS = ("checkpoints/", "files/", "manifests/")
 _SMALLEST_PART = 5 << 20

@@ -10,7 +10,8 @@ from pydantic import Field, model_validator
 from piton.errors import DamagedError, DiskError
 from piton.run.entry import MAX_RECORD_BYTES, Checkpoint, LooseFiles, Record, decode
 from piton.run.names import escape, link_stays_inside, parents, stays_inside, unescape
-from piton.store import Content, Store, Stored
+from piton.store import Store
+from piton.transfer import Content, Stored
 
 MAX_FILE_BYTES = 5 << 40
 MAX_PARTS = 10_000

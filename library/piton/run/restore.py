@@ -11,7 +11,8 @@ from piton.run.entry import Checkpoint, Entry
 from piton.run.journal import Journal
 from piton.run.manifest import FileRecord, load_manifest, overlay
 from piton.run.names import escape, unescape
-from piton.store import Download, Store, Transfer
+from piton.store import Store
+from piton.transfer import Download, Transfer
 
 T = TypeVar("T")
 

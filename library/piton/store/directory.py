@@ -12,7 +12,14 @@ from pathlib import Path
 from piton.errors import ChangedError, ConfigError, ForbiddenError
 from piton.store.base import Multipart, ObjectInfo, Store, check_key, check_prefix
 from piton.store.body import Body
-from piton.store.files import STAGED, FileReader, StagedFile, finding, staged_stem, translating
+from piton.store.directory_files import (
+    STAGED,
+    FileReader,
+    StagedFile,
+    finding,
+    staged_stem,
+    translating,
+)
 
 
 class DirectoryStore(Store):

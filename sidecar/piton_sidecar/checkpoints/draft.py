@@ -10,7 +10,7 @@ from piton.errors import ChangedError
 from piton.run import FileRecord
 from piton.run.garbage import note_uploads
 from piton.run.names import key_for, link_stays_inside
-from piton.store import Stored, Transfer, Upload
+from piton.transfer import Stored, Transfer, Upload
 from piton_sidecar.checkpoints.pins import Pins
 from piton_sidecar.disk.tree import Entry
 from piton_sidecar.layouts.model import Pointer

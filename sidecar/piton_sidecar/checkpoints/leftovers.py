@@ -2,7 +2,7 @@
 
 from piton.errors import DiskError
 from piton.run.names import key_for
-from piton.store import Upload
+from piton.transfer import Upload
 from piton_sidecar.checkpoints.loose import unstored
 from piton_sidecar.checkpoints.station import Station
 from piton_sidecar.layouts.checks import is_unreadable

@@ -12,7 +12,7 @@ from piton.errors import DiskError
 from piton.run import FileRecord, fetch_files
 from piton.run.names import parents
 from piton.run.restore import set_attributes
-from piton.store import Transfer
+from piton.transfer import Transfer
 from piton_sidecar.disk.tree import Tree, describe
 
 

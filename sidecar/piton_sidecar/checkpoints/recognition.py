@@ -6,7 +6,8 @@ from piton.errors import DamagedError, NotFoundError
 from piton.run import Entry, FileRecord, load_files
 from piton.run.manifest import load_manifest
 from piton.run.names import escape, unescape
-from piton.store import Store, Transfer
+from piton.store import Store
+from piton.transfer import Transfer
 from piton_sidecar.checkpoints.ledger import Held
 from piton_sidecar.checkpoints.observer import HISTORY, Observer
 from piton_sidecar.checkpoints.saves import mtimes

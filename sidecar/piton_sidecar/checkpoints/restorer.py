@@ -9,7 +9,7 @@ from piton.run import Checkpoint, Entry, FileRecord, Journal, load_files
 from piton.run.manifest import overlay
 from piton.run.names import unescape
 from piton.run.restore import Contents, load_contents
-from piton.store import Transfer
+from piton.transfer import Transfer
 from piton_sidecar.checkpoints.ledger import Held, Ledger
 from piton_sidecar.checkpoints.observer import View
 from piton_sidecar.checkpoints.placement import Placement, as_on_disk

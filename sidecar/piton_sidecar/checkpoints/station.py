@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from piton.store import Transfer
+from piton.transfer import Transfer
 from piton_sidecar.checkpoints.draft import inner_target
 from piton_sidecar.checkpoints.observer import Observer
 from piton_sidecar.checkpoints.pins import Pins

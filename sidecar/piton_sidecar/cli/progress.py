@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from piton.store.meter import meter
+from piton.transfer.meter import meter
 from piton_sidecar.cli import report
 
 log = logging.getLogger("piton")

@@ -9,10 +9,10 @@ import click
 
 from piton.errors import ConfigError, DamagedError
 from piton.run.names import stays_inside
+from piton.run.streams import Stream, list_streams, read_stream
 from piton.store import Store
 from piton.store.cancel import current_scope
-from piton.store.meter import meter
-from piton.streams import Stream, list_streams, read_stream
+from piton.transfer.meter import meter
 from piton_sidecar.cli import options, progress, report
 from piton_sidecar.cli.session import Session
 from piton_sidecar.cli.workspace import refuse_store_inside

@@ -6,7 +6,8 @@ from contextlib import contextmanager
 from types import FrameType
 
 from piton.run import Entry, Journal, Writer
-from piton.store import Store, Transfer, open_store
+from piton.store import Store, open_store
+from piton.transfer import Transfer
 from piton_sidecar.cli.exits import NoCheckpointError
 from piton_sidecar.cli.options import storage_at
 from piton_sidecar.cli.workspace import local_holder

@@ -7,7 +7,7 @@ import click
 from piton.errors import DamagedError, NotFoundError
 from piton.run import Checkpoint, LooseFiles, load_files
 from piton.run.restore import verify_files
-from piton.store import Transfer
+from piton.transfer import Transfer
 from piton_sidecar.cli import options, progress, report
 from piton_sidecar.cli.session import Session
 

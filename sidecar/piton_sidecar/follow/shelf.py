@@ -15,7 +15,8 @@ from piton.errors import ConfigError, DiskError
 from piton.run import Checkpoint, FileRecord, fetch_files, load_files
 from piton.run.names import unescape
 from piton.run.restore import set_attributes
-from piton.store import Content, Store, Transfer
+from piton.store import Store
+from piton.transfer import Content, Transfer
 from piton_sidecar.follow.selection import folder_of, select
 
 CURRENT = "current"

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from typing import Self
 
 from piton.errors import AlreadyExistsError, ChangedError, DamagedError
-from piton.store import Store, Transfer, Upload
-from piton.streams import PIECE, PIECE_BYTES, find_stream, piece_key, read_stream
+from piton.run.streams import PIECE, PIECE_BYTES, find_stream, piece_key, read_stream
+from piton.store import Store
+from piton.transfer import Transfer, Upload
 from piton_sidecar.mirror.launch import create
 from piton_sidecar.mirror.rules import Framing
 from piton_sidecar.mirror.source import Signature, Source

@@ -9,8 +9,8 @@ import xxhash
 
 from piton.errors import AlreadyExistsError, UnfencedStoreError
 from piton.run.names import key_for, parents
+from piton.run.streams import HEADS, Head, read_head
 from piton.store import Store
-from piton.streams import HEADS, Head, read_head
 
 MAX_NAMES = 100_000
 """A launch remembers the names that it gave out. Past this many it begins another folder."""

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+from piton.run.streams import PIECE
 from piton.store import Store
-from piton.streams import PIECE
 from piton_sidecar.disk.tree import Tree
 from piton_sidecar.mirror.launch import age_of, spell
 from piton_sidecar.mirror.source import Signature

@@ -12,8 +12,9 @@ import xxhash
 
 from piton.config import Logs, Samples
 from piton.errors import ChangedError, DiskError, PitonError, StoreError
-from piton.store import CancelledError, Store, Transfer
+from piton.store import CancelledError, Store
 from piton.store.cancel import current_scope
+from piton.transfer import Transfer
 from piton_sidecar.disk.tree import Tree
 from piton_sidecar.mirror import rules
 from piton_sidecar.mirror.copy import Copy, Destination

@@ -9,7 +9,8 @@ from typing import Literal
 from piton.config import Checkpoints
 from piton.errors import DiskError
 from piton.run import Checkpoint, FileRecord, Journal
-from piton.store import Store, Transfer, open_store
+from piton.store import Store, open_store
+from piton.transfer import Transfer
 from piton_sidecar.checkpoints.ledger import RESTORING, Ledger
 from piton_sidecar.checkpoints.observer import Observer, View
 from piton_sidecar.checkpoints.restorer import Restorer

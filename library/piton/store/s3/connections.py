@@ -17,11 +17,11 @@ from piton.errors import ChangedError, ConfigError
 from piton.store.base import Counters
 from piton.store.body import CHUNK, Body
 from piton.store.cancel import Scope, current_scope
-from piton.store.limits import usable_cores
 from piton.store.s3.address import is_loopback
 from piton.store.s3.profile import variable
 from piton.store.s3.tls import RecordReader, tls_context
 from piton.store.s3.wire import Response, request_head
+from piton.transfer.limits import usable_cores
 
 NETWORK_ERRORS = (OSError, http.client.HTTPException)
 _BUFFER = 32 * 1024

@@ -23,8 +23,7 @@ from piton.errors import (
 )
 from piton.store.base import Multipart, ObjectInfo, Store, check_key, check_prefix
 from piton.store.body import Body
-from piton.store.fence import REMEDY
-from piton.store.limits import default_concurrency
+from piton.store.probe import REMEDY
 from piton.store.s3.address import Address, Addressing
 from piton.store.s3.client import Client, Request, http_time
 from piton.store.s3.connections import Pool
@@ -34,7 +33,8 @@ from piton.store.s3.multipart import MARK, S3Multipart
 from piton.store.s3.profile import read_profile, variable
 from piton.store.s3.reader import ObjectReader
 from piton.store.s3.replies import Refusal
-from piton.store.workers import Task, Workers
+from piton.transfer.limits import default_concurrency
+from piton.transfer.workers import Task, Workers
 
 _DELETE_BATCH = 1000
 

@@ -1,5 +1,6 @@
 """How a file is cut into parts, and what identifies its bytes."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -57,6 +58,12 @@ class Upload:
     path: Path
     previous: Stored | None = None
     """An earlier version, believed sound. Equal parts are copied from it inside the store."""
+    inspect: Callable[[int, memoryview], None] | None = None
+    """Called with (file offset, bytes) for every byte of the file, while it is hashed.
+
+    The chunks of one part come in order, and each starts at a multiple of 256 KiB. Parts come in
+    any order and from any thread. The view is valid only during the call.
+    """
 
 
 @dataclass(frozen=True, slots=True)

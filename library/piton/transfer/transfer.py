@@ -11,12 +11,12 @@ from pathlib import Path
 from piton.errors import ChangedError, DiskError
 from piton.store.base import Multipart, ObjectInfo, Store
 from piton.store.cancel import Scope
-from piton.store.content import PART_SIZE, Content, Download, Stored, Upload, part_sizes
-from piton.store.limits import Concurrency, default_concurrency
-from piton.store.local import LocalFile
-from piton.store.receiving import Receiving
-from piton.store.sending import Sending, SendingFile, SendingObject
-from piton.store.workers import Task, Workers
+from piton.transfer.content import PART_SIZE, Content, Download, Stored, Upload, part_sizes
+from piton.transfer.download import Receiving
+from piton.transfer.limits import Concurrency, default_concurrency
+from piton.transfer.local_file import LocalFile
+from piton.transfer.upload import Sending, SendingFile, SendingObject
+from piton.transfer.workers import Task, Workers
 
 _ABORT_SECONDS = 10.0
 

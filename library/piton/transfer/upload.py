@@ -8,10 +8,10 @@ from functools import partial
 from piton.errors import StoreError
 from piton.store.base import Multipart, ObjectInfo, Store
 from piton.store.body import Body
-from piton.store.content import Content, Stored, Upload, part_size_for, part_sizes
-from piton.store.local import LocalFile
-from piton.store.receiving import read_part
-from piton.store.workers import Task
+from piton.transfer.content import Content, Stored, Upload, part_size_for, part_sizes
+from piton.transfer.download import read_part
+from piton.transfer.local_file import LocalFile
+from piton.transfer.workers import Task
 
 _WORTH_COPYING = 64 * 1024
 """Below this, sending the bytes is quicker than the two requests of a copy."""
@@ -89,7 +89,7 @@ class Sending(ABC):
 class SendingFile(Sending):
     def __init__(self, store: Store, upload: Upload, smallest_part: int) -> None:
         self._file, self._previous = LocalFile(upload.path), upload.previous
-        size = self._file.size
+        self._inspect, size = upload.inspect, self._file.size
         super().__init__(store, upload.key, size, part_size_for(size, smallest_part))
         self._digests = [""] * len(self._sizes)
 
@@ -97,7 +97,8 @@ class SendingFile(Sending):
         return Content(self._size, self._part_size, tuple(self._digests) if self._size else ())
 
     def _send(self, index: int) -> None:
-        with self._file.part(index * self._part_size, self._sizes[index]) as (digest, body):
+        start, size = index * self._part_size, self._sizes[index]
+        with self._file.part(start, size, self._inspect) as (digest, body):
             self._digests[index] = digest
             if not self._reused(index):
                 self._put(index, body)

@@ -21,7 +21,7 @@ from piton.errors import (
 )
 from piton.store.base import Multipart
 from piton.store.body import Body
-from piton.store.fence import REMEDY
+from piton.store.probe import REMEDY
 
 STAGED = ".piton-tmp-"
 """Starts the name of a file that is still being written. Listings leave it out."""

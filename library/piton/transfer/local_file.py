@@ -2,7 +2,7 @@
 
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -26,14 +26,18 @@ class LocalFile:
         self._version = _version(status)
 
     @contextmanager
-    def part(self, start: int, size: int) -> Iterator[tuple[str, Body]]:
+    def part(
+        self, start: int, size: int, inspect: Callable[[int, memoryview], None] | None = None
+    ) -> Iterator[tuple[str, Body]]:
         """A part's digest, and a body that gives the very bytes that were hashed."""
         with self._reading():
             # Without O_NONBLOCK, a pipe put in the file's place would block for ever.
             descriptor = os.open(self.path, os.O_RDONLY | os.O_NONBLOCK)
         try:
             digest, checksum, chunk = xxhash.xxh3_128(), 0, b""
-            for chunk in self._read(descriptor, start, size):
+            for number, chunk in enumerate(self._read(descriptor, start, size)):
+                if inspect:
+                    inspect(start + number * CHUNK, memoryview(chunk))
                 digest.update(chunk)
                 checksum = crc32c(chunk, checksum)
             self.check(descriptor)
@@ -60,10 +64,12 @@ class LocalFile:
         with self._reading():
             while start < end:
                 scope.check()
-                chunk = os.pread(descriptor, min(CHUNK, end - start), start)
-                if not chunk:
-                    raise self._changed()
-                start += len(chunk)
+                wanted, chunk = min(CHUNK, end - start), b""
+                while len(chunk) < wanted:  # A FUSE mount may give less than was asked for.
+                    if not (more := os.pread(descriptor, wanted - len(chunk), start + len(chunk))):
+                        raise self._changed()
+                    chunk += more
+                start += wanted
                 yield chunk
 
     def _read_again(self, descriptor: int, start: int, size: int, expected: int) -> Iterator[bytes]:

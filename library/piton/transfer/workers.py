@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from piton.store.cancel import Scope, current_scope
-from piton.store.limits import Concurrency
-from piton.store.meter import Meter, meter
+from piton.transfer.limits import Concurrency
+from piton.transfer.meter import Meter, meter
 
 _LARGE = 2**20
 

@@ -12,8 +12,8 @@ import xxhash
 from piton.errors import ChangedError, DamagedError, DiskError
 from piton.store.base import ObjectInfo, Store
 from piton.store.cancel import current_scope
-from piton.store.content import Content, Download, part_size_for, part_sizes
-from piton.store.workers import Task
+from piton.transfer.content import Content, Download, part_size_for, part_sizes
+from piton.transfer.workers import Task
 
 _BUFFER = 512 * 1024
 """Each one that is filled costs a turn at the interpreter's lock. 64 streams hold 32 MiB."""

@@ -72,7 +72,7 @@ spec:
                     maxLength: 512
                     type: string
                     x-kubernetes-validations:
-                    - rule: self.matches('^s3://[a-z0-9][a-z0-9.-]{1,61}[a-z0-9](/[^/[:cntrl:]]+)*/*$')
+                    - rule: self.matches('^s3://[a-z0-9][a-z0-9._-]{1,220}[a-z0-9](/[^/[:cntrl:]]+)*/*$')
                         && !self.matches('/[.][.]?(/|$)')
                       message: must be s3://bucket/prefix, with a bucket of 3 to 63 of a-z, 0-9, '.' and
                         '-', and no empty, '.' or '..' part; a server goes in storage.endpoint
@@ -453,7 +453,7 @@ spec:
                         maxLength: 512
                         type: string
                         x-kubernetes-validations:
-                        - rule: self.matches('^s3://[a-z0-9][a-z0-9.-]{1,61}[a-z0-9](/[^/[:cntrl:]]+)*/*$')
+                        - rule: self.matches('^s3://[a-z0-9][a-z0-9._-]{1,220}[a-z0-9](/[^/[:cntrl:]]+)*/*$')
                             && !self.matches('/[.][.]?(/|$)')
                           message: must be s3://bucket/prefix, with a bucket of 3 to 63 of a-z, 0-9, '.'
                             and '-', and no empty, '.' or '..' part; a server goes in storage.endpoint
@@ -467,7 +467,7 @@ spec:
                         maxLength: 512
                         type: string
                         x-kubernetes-validations:
-                        - rule: self.matches('^s3://[a-z0-9][a-z0-9.-]{1,61}[a-z0-9](/[^/[:cntrl:]]+)*/*$')
+                        - rule: self.matches('^s3://[a-z0-9][a-z0-9._-]{1,220}[a-z0-9](/[^/[:cntrl:]]+)*/*$')
                             && !self.matches('/[.][.]?(/|$)')
                           message: must be s3://bucket/prefix, with a bucket of 3 to 63 of a-z, 0-9, '.'
                             and '-', and no empty, '.' or '..' part; a server goes in storage.endpoint
@@ -547,7 +547,7 @@ spec:
                       maxLength: 512
                       type: string
                       x-kubernetes-validations:
-                      - rule: self.matches('^s3://[a-z0-9][a-z0-9.-]{1,61}[a-z0-9](/[^/[:cntrl:]]+)*/*$')
+                      - rule: self.matches('^s3://[a-z0-9][a-z0-9._-]{1,220}[a-z0-9](/[^/[:cntrl:]]+)*/*$')
                           && !self.matches('/[.][.]?(/|$)')
                         message: must be s3://bucket/prefix, with a bucket of 3 to 63 of a-z, 0-9, '.'
                           and '-', and no empty, '.' or '..' part; a server goes in storage.endpoint

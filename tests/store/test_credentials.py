@@ -11,9 +11,10 @@ from minio.credentials import AssumeRoleProvider
 
 from piton.errors import ConfigError, ForbiddenError, UnavailableError
 from piton.store import Credentials, S3Store, open_store
-from piton.store.s3 import credentials
+from piton.store.s3 import credentials, workload_identity
 from piton.store.s3.credentials import CredentialChain
 from tests.store.files import PART, is_part, upload, write
+from tests.support.servers import free_port
 
 KEY, SECRET, TOKEN = "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"
 
@@ -197,7 +198,11 @@ def test_a_wrong_password_is_named_even_in_a_large_upload_and_never_shown(
 
 @pytest.mark.parametrize(
     ("text", "message"),
-    [("aws_secret_access_key = hush", "must hold"), ("[default]\nrole_arn = hush", "role_arn")],
+    [
+        ("aws_secret_access_key = hush", "must hold"),
+        ("[default]\nrole_arn = a\nmfa_serial = hush", "mfa_serial"),
+        ("\ufeff[default]\ncredential_process = hush", "byte order mark"),
+    ],
 )
 def test_a_profile_that_cannot_be_used_is_refused(s3_url, tmp_path, monkeypatch, text, message):
     (tmp_path / "config").write_text(text)
@@ -255,8 +260,16 @@ def test_a_token_service_that_is_down_leaks_no_token(s3_url, issuer, token_file,
     assert token_file.read_text() not in whole_story(caught) + caplog.text
 
 
-def test_pod_identity_is_asked_with_its_token(s3_url, issuer, tmp_path, monkeypatch):
-    (tmp_path / "token").write_text("pod-token")
+def test_the_token_service_is_reached_through_the_proxy(s3_url, issuer, token_file, monkeypatch):
+    monkeypatch.setenv("AWS_ENDPOINT_URL_STS", "http://sts.test")
+    monkeypatch.setenv("HTTP_PROXY", issuer.url)
+    assert works(s3_url)
+    assert issuer.seen[0][1]["Host"] == "sts.test"
+
+
+def test_pod_identity_is_asked_with_its_token_and_no_proxy(s3_url, issuer, tmp_path, monkeypatch):
+    (tmp_path / "token").write_text("pod-token\n")
+    monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{free_port()}")
     monkeypatch.setenv("AWS_CONTAINER_CREDENTIALS_FULL_URI", issuer.url)
     monkeypatch.setenv("AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE", str(tmp_path / "token"))
     assert works(s3_url)
@@ -265,7 +278,7 @@ def test_pod_identity_is_asked_with_its_token(s3_url, issuer, tmp_path, monkeypa
 
 def test_instance_metadata_is_only_for_aws_and_can_be_turned_off(s3_url, monkeypatch):
     asked = []
-    monkeypatch.setattr(CredentialChain, "_ask", lambda _, *args, **kw: asked.append(args))
+    monkeypatch.setattr(workload_identity, "_ask", lambda *args: asked.append(args))
     with pytest.raises(ForbiddenError, match="no credentials were found"):
         CredentialChain(region="us-east-1", instance_metadata=True).get()
     monkeypatch.delenv("AWS_EC2_METADATA_DISABLED")

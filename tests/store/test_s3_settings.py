@@ -37,7 +37,7 @@ def secure_url(secure_minio, monkeypatch):
 )
 def test_the_bucket_goes_in_the_host_or_the_path(address, url):
     address = Address(*address)
-    assert address.origin.geturl() + address.path("a b") == url
+    assert address.origin + address.path("a b") == url
 
 
 @pytest.mark.parametrize(
@@ -104,7 +104,7 @@ def test_every_way_of_writing_encrypts_with_the_kms_key(secure_url, tmp_path):
     infos = list(store.list())
     assert [info.etag for info in infos] == [store.stat(info.key).etag for info in infos]
     replies = [store.client.call(Request("read", "HEAD", f"run/{info.key}")) for info in infos]
-    keys = [reply.headers["x-amz-server-side-encryption-aws-kms-key-id"] for reply in replies]
+    keys = [reply.headers.get("x-amz-server-side-encryption-aws-kms-key-id") for reply in replies]
     assert keys == ["arn:aws:kms:test-key"] * 5
 
 

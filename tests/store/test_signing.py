@@ -1,39 +1,37 @@
-from datetime import UTC, datetime
-from urllib.parse import quote, urlsplit
+"""Signatures, checked by a real server."""
 
-from hypothesis import given, settings
-from hypothesis import strategies as st
-from minio.signer import sign_v4_s3
+import pytest
 
+from piton.errors import ConfigError
 from piton.store import Credentials
-from piton.store.s3 import signing
+from tests.store.files import PART, upload, write
+from tests.support.servers import Minio
 
-NAMES = st.text("abz-2", min_size=1, max_size=4)
+
+class OddKeys(Minio):
+    """Some providers' access keys have characters that a URL would escape."""
+
+    access_key = "tenant$user:key@project"
+    secret_key = "sécret: +/="
 
 
-@settings(max_examples=60)
-@given(
-    key=st.text(max_size=12),
-    query=st.dictionaries(NAMES, st.text(max_size=6), max_size=4),
-    headers=st.dictionaries(NAMES, st.text('ab ="*,', max_size=8), max_size=4),
-    secret=st.text("aZ/+é", min_size=1, max_size=8),
-    token=st.none() | st.just("t/+="),
-    now=st.integers(0, 2**32),
-)
-def test_the_signature_is_that_of_minios_signer(key, query, headers, secret, token, now):
-    pairs = "&".join(f"{name}={quote(value, safe='')}" for name, value in query.items())
-    target = f"/bucket/{quote(key)}" + (pairs and f"?{pairs}")
-    how = {"credentials": Credentials("id", secret, token), "region": "eu-west-1"}
-    ours = signing.signed(
-        "PUT", target, {"host": "s3", **headers}, payload=signing.EMPTY, now=now, **how
-    )
-    authorization = ours.pop("authorization")
-    theirs = sign_v4_s3(
-        method="PUT",
-        url=urlsplit(f"http://s3{target}"),
-        headers=ours,
-        content_sha256=signing.EMPTY,
-        date=datetime.fromtimestamp(now, UTC),
-        **how,
-    )
-    assert authorization == theirs["Authorization"]
+def test_keys_with_any_characters_sign_every_kind_of_request(tmp_path):
+    with OddKeys() as server:
+        store, path = server.store("s3://ready/é +"), write(tmp_path / "f", PART + 1)
+        upload(store, "a b&c", path)
+        assert [info.key for info in store.list("a b&")] == ["a b&c"]
+        assert store.get("a b&c") == path.read_bytes()
+        store.delete(["a b&c", "other"])
+        assert list(store.list()) == []
+
+
+def test_empty_and_spaced_headers_are_signed(minio, s3_url):
+    headers = {"x-amz-meta-a": "", "x-amz-meta-a-b": "two  spaces", "Content-Type": "a/b; c=d"}
+    minio.store(s3_url, put_headers=headers).put("k", b"x")
+    assert minio.store(s3_url).get("k") == b"x"
+
+
+def test_a_value_cannot_add_a_header(minio, s3_url):
+    store = minio.store(s3_url, credentials=Credentials("key", "secret"))
+    with pytest.raises(ConfigError, match="one line"):
+        store.open("k", etag="x\r\nrange: bytes=0-0")

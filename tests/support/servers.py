@@ -18,7 +18,7 @@ from pathlib import Path
 from piton.errors import StoreError
 from piton.store import Credentials, S3Store
 from piton.store.s3.client import Request
-from piton.store.s3.replies import Refusal
+from piton.store.s3.replies import ErrorReply
 from tests.support import tool
 from tests.support.wait import until
 
@@ -124,7 +124,7 @@ class Server:
             store.client.call(Request("create", "PUT", handled=(409,)))
         except StoreError:
             return False
-        except Refusal:
+        except ErrorReply:
             pass
         try:
             store.put("ready", b"yes")

@@ -16,10 +16,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from piton.data.urls import Location, split_url
 from piton.errors import ConfigError, NotFoundError
 from piton.store import ObjectInfo, Store, open_store
 from piton.transfer import Transfer
+from piton.urls import Location, split_url
 
 __all__ = [
     "AWS_S3_PATH",

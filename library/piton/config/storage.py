@@ -1,32 +1,12 @@
 """Where a run is stored."""
 
-import re
 from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field
 
 from piton.config.base import Settings
-
-BUCKET_PATTERN = r"[a-z0-9][a-z0-9.-]{1,61}[a-z0-9]"
-ENDPOINT_PATTERN = r"^https?://(\[[0-9A-Fa-f:]+\]|[A-Za-z0-9._-]+)(:[0-9]{1,5})?/?$"
-
-
-def clean_url(url: str) -> str:
-    """An `s3://bucket/prefix` or a directory, without trailing slashes."""
-    url = url.strip()
-    if not url:
-        raise ValueError("is empty; give s3://bucket/prefix or a directory")
-    if not re.match(r"[A-Za-z][A-Za-z0-9+.-]*:/", url):
-        return url.rstrip("/") or "/"
-    if not url.startswith("s3://"):
-        raise ValueError("must be s3://bucket/prefix or a directory; a server goes in the endpoint")
-    bucket, _, prefix = url.removeprefix("s3://").rstrip("/").partition("/")
-    if not re.fullmatch(BUCKET_PATTERN, bucket):
-        raise ValueError("the bucket's name must be 3 to 63 of a-z, 0-9, '.' and '-'")
-    if prefix and ({"", ".", ".."} & set(prefix.split("/")) or not prefix.isprintable()):
-        raise ValueError("the prefix must have no empty, '.' or '..' part and no control character")
-    return url.rstrip("/")
-
+from piton.urls import BUCKET_PATTERN as BUCKET_PATTERN  # The operator may import only settings.
+from piton.urls import ENDPOINT_PATTERN, clean_url
 
 Url = Annotated[str, Field(max_length=512), AfterValidator(clean_url)]
 

@@ -7,7 +7,6 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Protocol
 
-from piton.data.urls import Location
 from piton.errors import (
     AlreadyExistsError,
     ConfigError,
@@ -18,6 +17,7 @@ from piton.errors import (
 )
 from piton.store import Store
 from piton.trainer import SAMPLES_VARIABLE
+from piton.urls import Location
 
 
 def samples_directory(given: Location | None) -> Path:

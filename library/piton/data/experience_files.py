@@ -10,10 +10,10 @@ import zlib
 from collections.abc import Iterable, Iterator
 from functools import partial
 
-from piton.data.urls import Location, split_url
 from piton.errors import ConfigError, DamagedError, NotFoundError
 from piton.run.streams import CHUNK_BYTES, Stream, find_stream, list_streams, read_stream
 from piton.store import Store, open_store
+from piton.urls import Location, split_url
 
 SUFFIXES = (".json", ".zip")
 _WRITTEN = "**/output-*.json"

@@ -11,11 +11,11 @@ from piton.data import records
 from piton.data.batches import AnyBatch
 from piton.data.experience_files import Files
 from piton.data.records import OnError, Parser
-from piton.data.urls import Location
 from piton.errors import WaitTimeoutError
 from piton.run import Journal
 from piton.run.streams import PIECE_BYTES, Stream, Tail, list_streams, read_stream
 from piton.store import open_store
+from piton.urls import Location
 
 POLL_SECONDS = 0.5
 

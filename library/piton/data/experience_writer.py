@@ -14,9 +14,9 @@ from typing import Any, Self
 from piton.data import batches
 from piton.data.courier import Courier
 from piton.data.destinations import samples_directory
-from piton.data.urls import Location
 from piton.errors import ConfigError, PitonError
 from piton.store import open_store
+from piton.urls import Location
 
 REMOTE_FILE_AGE = 10.0
 REMOTE_FILE_BYTES = 1 << 30

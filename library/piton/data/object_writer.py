@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
-from piton.data.urls import split_url
 from piton.errors import ConfigError
 from piton.store import open_store
 from piton.transfer import Transfer, Upload
+from piton.urls import split_url
 
 
 @contextlib.contextmanager

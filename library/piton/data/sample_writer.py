@@ -7,8 +7,8 @@ import threading
 from collections.abc import Callable
 
 from piton.data.destinations import Destination, Folder, samples_directory
-from piton.data.urls import Location
 from piton.errors import ConfigError
+from piton.urls import Location
 
 _NAME = re.compile(r"sample_([0-9]{1,18})\.pkl")
 

@@ -98,6 +98,8 @@ class Store(ABC):
     """
 
     url: str
+    uses_event_loop = False
+    """Whether calls wait on an event loop, so that many of them can share one thread."""
 
     @cached_property
     def counters(self) -> Counters:
@@ -128,8 +130,22 @@ class Store(ABC):
             while chunk := stream.read(CHUNK):
                 data += chunk
                 if limit is not None and len(data) > limit:
-                    raise DamagedError(f"{self.url}/{key} is larger than the {limit} bytes allowed")
+                    raise DamagedError(
+                        f"{self.url}/{key} is larger than the {limit} bytes allowed; "
+                        "check whether another program wrote it"
+                    )
         return bytes(data)
+
+    def holds(self, key: str, data: bytes) -> bool:
+        """Whether the object has exactly these bytes. After a lost reply, it is then our own."""
+        try:
+            return self.get(key, limit=len(data)) == data
+        except DamagedError:
+            return False
+
+    def switch_condition(self) -> bool:
+        """Change to the other way of asking for put-if-absent. False if there is only one."""
+        return False
 
     @abstractmethod
     def stat(self, key: str) -> ObjectInfo:

@@ -19,8 +19,6 @@ class Body:
     chunks: Callable[[], Iterable[bytes]]
     """Gives the same bytes on every call, or raises before it has given the last of them."""
     crc32c: int | None = None
-    file: tuple[int, int] | None = None
-    """A descriptor and an offset: a short cut for a receiver that checks `crc32c` itself."""
 
     @classmethod
     def of(cls, data: bytes) -> "Body":

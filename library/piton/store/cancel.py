@@ -1,12 +1,12 @@
 """Ending store calls from another thread, even those that wait on a silent server."""
 
-import socket
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from contextvars import ContextVar
 
 from piton.errors import PitonError
+from piton.store.http.loop import running_loop
 
 
 class CancelledError(PitonError):
@@ -21,38 +21,29 @@ class Scope:
     It takes no lock, so a signal handler may cancel it.
     """
 
-    def __init__(self, *parents: "Scope") -> None:
+    def __init__(self, *parents: "Scope", timeout: float | None = None) -> None:
         self._lineage: list[Scope] = [self, *(old for parent in parents for old in parent._lineage)]
         self._cancelled = False
-        self._sockets: set[socket.socket] = set()
+        self._deadline = None if timeout is None else time.monotonic() + timeout
 
     def cancel(self) -> None:
         self._cancelled = True
-        for sock in self._sockets.copy():
-            with suppress(OSError):
-                # SSLSocket's own shutdown drops the TLS state under the thread that is using it.
-                socket.socket.shutdown(sock, socket.SHUT_RDWR)
 
     def check(self) -> None:
         for scope in self._lineage:
-            if scope._cancelled:
+            if scope._cancelled or (scope._deadline and time.monotonic() > scope._deadline):
                 raise CancelledError("the transfer was cancelled")
 
     def sleep(self, seconds: float) -> None:
-        end = time.monotonic() + seconds
+        """Other tasks of this thread go on meanwhile."""
+        end, loop = time.monotonic() + seconds, running_loop()
         self.check()
-        while (left := end - time.monotonic()) > 0:
-            time.sleep(min(left, 0.05))
+        while (left := min(end - time.monotonic(), 0.05)) > 0:
+            if loop:
+                loop.sleep(left)
+            else:
+                time.sleep(left)
             self.check()
-
-    def watch(self, sock: socket.socket) -> None:
-        for scope in self._lineage:
-            scope._sockets.add(sock)
-        self.check()
-
-    def unwatch(self, sock: socket.socket) -> None:
-        for scope in self._lineage:
-            scope._sockets.discard(sock)
 
     @contextmanager
     def active(self) -> Iterator[None]:

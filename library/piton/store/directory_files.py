@@ -60,6 +60,18 @@ class FileReader(io.RawIOBase):
     def readable(self) -> bool:
         return True
 
+    def read(self, size: int | None = -1) -> bytes:
+        if self.closed:
+            raise ValueError("read from a closed stream")
+        if size is None or size < 0:
+            return self.readall()
+        if self._end is not None:
+            size = min(size, self._end - self._position)
+        with translating("read", self._path):
+            data = os.pread(self._descriptor, size, self._position)
+        self._position += len(data)
+        return data
+
     def readinto(self, buffer: Any) -> int:
         if self.closed:
             raise ValueError("read from a closed stream")

@@ -15,19 +15,17 @@ from piton.store.cancel import current_scope
 from piton.transfer.content import Content, Download, part_size_for, part_sizes
 from piton.transfer.workers import Task
 
-_BUFFER = 512 * 1024
-"""Each one that is filled costs a turn at the interpreter's lock. 64 streams hold 32 MiB."""
+_READ_BYTES = 2**20
 
-Chunks = Generator[memoryview, None, None]
-"""Each view is valid until the next is asked for."""
+Chunks = Generator[bytes, None, None]
 
 
 def read_part(store: Store, key: str, content: Content, index: int) -> Chunks:
     """Raises DamagedError, after the last chunk, if the part is not what `content` says."""
     digest = xxhash.xxh3_128()
-    for view in _read(store, key, index * content.part_size, content.part_size, content.size):
-        digest.update(view)
-        yield view
+    for chunk in _read(store, key, index * content.part_size, content.part_size, content.size):
+        digest.update(chunk)
+        yield chunk
     if content.parts and digest.hexdigest() != content.parts[index]:
         raise DamagedError(
             f"{store.url}/{key} is damaged: part {index + 1} differs from its digest"
@@ -40,14 +38,14 @@ def _read(
     left = min(part_size, total - start)
     # The last part is read to the object's end, which shows one that is too long.
     length = None if start + left == total else left
-    buffer, scope = memoryview(bytearray(min(_BUFFER, left + 1))), current_scope()
+    scope = current_scope()
     with store.open(key, start=start, length=length, etag=etag) as stream:
-        while count := stream.readinto(buffer):
+        while chunk := stream.read(_READ_BYTES):
             scope.check()
-            left -= count
+            left -= len(chunk)
             if left < 0:
                 break
-            yield buffer[:count]
+            yield chunk
     if left:
         fault = DamagedError if etag is None else ChangedError
         how = "shorter" if left > 0 else "longer"
@@ -85,15 +83,15 @@ class Receiving:
 
     def _write(self, path: Path, offset: int, chunks: Chunks) -> None:
         # Ask first: an absent object then leaves no empty file behind.
-        view = next(chunks, None)
+        chunk = next(chunks, None)
         try:
             descriptor = self._open(path)
             try:
-                while view is not None:
+                while chunk is not None:
                     with self._lock:  # The kernel's own lock on the file would spin.
-                        written = os.pwrite(descriptor, view, offset)
+                        written = os.pwrite(descriptor, chunk, offset)
                     offset += written
-                    view = view[written:] or next(chunks, None)
+                    chunk = chunk[written:] or next(chunks, None)
             finally:
                 os.close(descriptor)
         except OSError as error:

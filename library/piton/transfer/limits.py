@@ -1,13 +1,15 @@
 """How much to do at once, within the container's limits."""
 
 import os
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-MAX_THREADS = 64
+MAX_REQUESTS = 64
+_MAX_LOOPS = 8
 _CGROUP = Path("/sys/fs/cgroup")
-_MEMORY_PER_THREAD = 4 * 2**20
-"""Several times what a thread uses, which leaves the rest of the limit to the process."""
+_MEMORY_PER_REQUEST = 4 * 2**20
+"""Several times what a request uses, which leaves the rest of the limit to the process."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,10 +18,12 @@ class Concurrency:
     """Small objects wait on round trips, so many are in flight."""
     streams: int
     """Large parts cost CPU. One core fills about eight connections of 80 MB/s over TLS."""
+    loops: int
+    """The threads that all of those share, each with an event loop."""
 
 
 def usable_cores(cgroup: Path = _CGROUP) -> float:
-    cores = float(len(os.sched_getaffinity(0)))
+    cores = float(len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1)
     quota = _numbers(cgroup, "cpu.max") or _numbers(
         cgroup, "cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"
     )
@@ -27,11 +31,13 @@ def usable_cores(cgroup: Path = _CGROUP) -> float:
 
 
 def default_concurrency(cgroup: Path = _CGROUP) -> Concurrency:
-    cores, most = usable_cores(cgroup), MAX_THREADS
+    cores, most = usable_cores(cgroup), MAX_REQUESTS
     for limit in _numbers(cgroup, "memory.max") or _numbers(cgroup, "memory/memory.limit_in_bytes"):
-        most = min(most, limit // _MEMORY_PER_THREAD)
+        most = min(most, limit // _MEMORY_PER_REQUEST)
     return Concurrency(
-        requests=max(4, min(most, round(32 * cores))), streams=max(2, min(most, round(8 * cores)))
+        requests=max(4, min(most, round(32 * cores))),
+        streams=max(2, min(most, round(8 * cores))),
+        loops=max(2, min(_MAX_LOOPS, round(cores))),
     )
 
 

@@ -48,7 +48,6 @@ class LocalFile:
                     size,
                     lambda: self._read_again(descriptor, start, size, checksum),
                     checksum,
-                    (descriptor, start),
                 )
             yield digest.hexdigest(), body
         finally:

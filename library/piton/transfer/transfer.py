@@ -2,9 +2,9 @@
 
 import os
 import secrets
-import threading
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -13,7 +13,7 @@ from piton.store.base import Multipart, ObjectInfo, Store
 from piton.store.cancel import Scope
 from piton.transfer.content import PART_SIZE, Content, Download, Stored, Upload, part_sizes
 from piton.transfer.download import Receiving
-from piton.transfer.limits import Concurrency, default_concurrency
+from piton.transfer.limits import default_concurrency
 from piton.transfer.local_file import LocalFile
 from piton.transfer.upload import Sending, SendingFile, SendingObject
 from piton.transfer.workers import Task, Workers
@@ -24,7 +24,7 @@ _ABORT_SECONDS = 10.0
 class Transfer:
     """Parallel across files and their parts. Several threads may call it at once.
 
-    `workers` bounds the threads of each call; 0 works inline and in order, and the default follows
+    `workers` bounds the requests of each call; 0 works inline and in order, and the default follows
     the container's limits. Each part that was stored or received is counted in `meter`.
     """
 
@@ -37,7 +37,9 @@ class Transfer:
     ) -> None:
         self.store = store
         self._part_size = part_size
-        concurrency = default_concurrency() if workers is None else Concurrency(workers, workers)
+        concurrency = default_concurrency()
+        if workers is not None:
+            concurrency = replace(concurrency, requests=workers, streams=workers)
         self._workers = Workers(concurrency)
 
     def upload(self, uploads: Iterable[Upload]) -> list[Content]:
@@ -60,7 +62,8 @@ class Transfer:
         )
         # A file takes one write at a time, so the streams are spread over the files.
         numbered = (pair for each in objects for pair in enumerate(each.tasks()))
-        self._workers.run(task for _, task in sorted(numbered, key=lambda pair: pair[0]))
+        tasks = (task for _, task in sorted(numbered, key=lambda pair: pair[0]))
+        self._workers.run(tasks, on_loops=self.store.uses_event_loop)
 
     def fetch(self, key: str, path: Path) -> None:
         """One object, which gets its name only when it is complete and on disk."""
@@ -90,7 +93,8 @@ class Transfer:
             if file.size != content.size:
                 return False
             sizes = enumerate(part_sizes(content.size, content.part_size))
-            self._workers.run((Task(n, partial(compare, i, n)) for i, n in sizes), report=False)
+            tasks = (Task(size, partial(compare, index, size)) for index, size in sizes)
+            self._workers.run(tasks, on_loops=False, report=False)
         except (ChangedError, DiskError):
             return False
         return True
@@ -101,7 +105,8 @@ class Transfer:
 
     def _send(self, objects: Sequence[Sending]) -> None:
         try:
-            self._workers.run(task for each in objects for task in each.tasks())
+            tasks = (task for each in objects for task in each.tasks())
+            self._workers.run(tasks, on_loops=self.store.uses_event_loop)
         except BaseException:
             if unfinished := [each.unfinished for each in objects if each.unfinished]:
                 _abort(unfinished)
@@ -113,18 +118,13 @@ class Transfer:
         def stat(key: str) -> None:
             infos[key] = self.store.stat(key)
 
-        self._workers.run((Task(0, partial(stat, key)) for key in keys), report=False)
+        tasks = (Task(0, partial(stat, key)) for key in keys)
+        self._workers.run(tasks, on_loops=self.store.uses_event_loop, report=False)
         return infos
 
 
 def _abort(uploads: Iterable[Multipart]) -> None:
     """In a scope of its own: the caller's may be cancelled, and the store may be silent."""
-    scope = Scope()
-    deadline = threading.Timer(_ABORT_SECONDS, scope.cancel)
-    deadline.start()
-    try:
-        with scope.active():
-            for upload in uploads:
-                upload.abort()
-    finally:
-        deadline.cancel()
+    with Scope(timeout=_ABORT_SECONDS).active():
+        for upload in uploads:
+            upload.abort()

@@ -1,13 +1,13 @@
 """Writing one object, part by part, from a local file or from another object."""
 
-import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from functools import partial
 
 from piton.errors import StoreError
 from piton.store.base import Multipart, ObjectInfo, Store
-from piton.store.body import Body
+from piton.store.body import CHUNK, Body
+from piton.store.parallel import TaskLock
 from piton.transfer.content import Content, Stored, Upload, part_size_for, part_sizes
 from piton.transfer.download import read_part
 from piton.transfer.local_file import LocalFile
@@ -18,14 +18,14 @@ _WORTH_COPYING = 64 * 1024
 
 
 class Sending(ABC):
-    """The thread that finishes the last part completes the object."""
+    """The task that finishes the last part completes the object."""
 
     def __init__(self, store: Store, key: str, size: int, part_size: int) -> None:
         self._store, self._key, self._size, self._part_size = store, key, size, part_size
         self._sizes = part_sizes(size, part_size)
         self._parts_left = len(self._sizes)
         self._multipart: Multipart | None = None
-        self._lock = threading.Lock()
+        self._lock = TaskLock()
         self._looked = False
         self._original: ObjectInfo | None = None
 
@@ -102,7 +102,7 @@ class SendingFile(Sending):
             self._digests[index] = digest
             if not self._reused(index):
                 self._put(index, body)
-        if body.file:
+        if size > CHUNK:  # It was read a second time, as it was sent.
             self._file.check()
 
     def _reused(self, index: int) -> bool:
@@ -132,8 +132,8 @@ class SendingObject(Sending):
     def _chunks(self, index: int) -> Iterator[bytes]:
         """One chunk behind the reader, so that a damaged part is never sent to its end."""
         held = b""
-        for view in read_part(self._source, self._stored.key, self._stored.content, index):
+        for chunk in read_part(self._source, self._stored.key, self._stored.content, index):
             if held:
                 yield held
-            held = bytes(view)
+            held = chunk
         yield held

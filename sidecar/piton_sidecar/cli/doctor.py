@@ -1,7 +1,6 @@
 """`piton doctor`."""
 
 import secrets
-import ssl
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -12,8 +11,9 @@ import click
 
 from piton.errors import DamagedError, ForbiddenError, NotFoundError, PitonError, StoreError
 from piton.store import Body, S3Store, Store, check_put_if_absent, open_store
+from piton.store.http.session import UntrustedServerError
 from piton.store.s3.client import Request, http_time
-from piton.store.s3.replies import Refusal
+from piton.store.s3.replies import ErrorReply
 from piton_sidecar.cli import options, report
 from piton_sidecar.logs import inert
 
@@ -78,10 +78,10 @@ def _connection(store: S3Store) -> Iterator[Finding]:
     )
     try:
         headers = stranger.client.call(Request("reach", "HEAD", handled=range(300, 500))).headers
-    except Refusal as refusal:
-        headers = refusal.headers
+    except ErrorReply as reply:
+        headers = reply.headers
     except PitonError as error:
-        untrusted = isinstance(error.__cause__, ssl.SSLError)
+        untrusted = isinstance(error, UntrustedServerError)
         yield Finding("TLS" if untrusted else "endpoint", "failed", str(error))
         return
     yield Finding("endpoint", "ok", f"{server.geturl()}, region {stranger.client.address.region}")

@@ -197,7 +197,7 @@ def _limits() -> Limits:
             raise ConfigError(f"S3_BUFFER_SIZE is {size!r}; give a number of bytes")
         limits = replace(limits, block=int(size))
     if _variable("S3_DISABLE_MULTI_PART_DOWNLOAD") == "ON":
-        limits = replace(limits, threads=1)
+        limits = replace(limits, requests=1)
     return limits
 
 

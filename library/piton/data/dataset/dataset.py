@@ -26,8 +26,8 @@ from piton.data.dataset.progress import Progress
 from piton.data.dataset.readahead import MIB, Fetch, Limits
 from piton.data.dataset.sources import Stores, absolute, resolve
 from piton.data.dataset.walk import Reader
-from piton.data.urls import Location
 from piton.errors import ConfigError, DamagedError
+from piton.urls import Location
 
 log = logging.getLogger("piton.data")
 
@@ -91,7 +91,8 @@ class Dataset(IterableDataset):
         index_url = None if index is None else absolute(index)
         self._counter = Counter(stores, fetch, index_url, lenient=on_error == "skip")
         self._blobs = [blob for blob in resolve(stores, sources) if blob.url != index_url]
-        self._reader = Reader(self._blobs, fetch, Limits(read_ahead), unit, on_error == "skip")
+        limits = Limits(read_ahead, share_a_thread=cache is None)
+        self._reader = Reader(self._blobs, fetch, limits, unit, on_error == "skip")
 
         self._transform, self._equal, self._indexed = transform, equal, index is not None
         self._shuffle, self._seed = shuffle, seed

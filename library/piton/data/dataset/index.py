@@ -9,8 +9,8 @@ from pydantic import BaseModel, NonNegativeInt, ValidationError
 from piton.data.dataset.archives import Archive, Unit, is_archive, is_tar, split_name
 from piton.data.dataset.readahead import MIB, Fetch, Limits, ReadAhead
 from piton.data.dataset.sources import Blob, Stores, absolute, resolve
-from piton.data.urls import Location
 from piton.errors import ConfigError, DamagedError, ForbiddenError, NewerFormatError
+from piton.urls import Location
 
 MAX_UNINDEXED = 2048 * MIB
 """Each rank counts for itself, so past this many bytes of tar an index is required."""
@@ -115,7 +115,7 @@ def _tally(fetch: Fetch, lenient: bool, blob: Blob) -> Tally:
     """With `lenient`, an unreadable archive counts the samples before its fault."""
     members = groups = 0
     key = None
-    limits = Limits(memory=8 * MIB if is_tar(blob.url) else 0, threads=2)
+    limits = Limits(memory=8 * MIB if is_tar(blob.url) else 0, requests=2, share_a_thread=False)
     try:
         with ReadAhead(fetch, [(blob, 0)], limits) as files:
             for name, _ in Archive(next(iter(files))):

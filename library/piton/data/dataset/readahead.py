@@ -8,13 +8,14 @@ from dataclasses import dataclass
 
 from piton.data.dataset.sources import Blob
 from piton.errors import ConfigError
+from piton.store.http.executor import LoopExecutor
 
 MIB = 1 << 20
 Fetch = Callable[[Blob, int, memoryview], None]
 """Fills the whole view with a blob's bytes from an offset, or raises."""
 
 _UNPLANNED_READ = 64 << 10
-_REQUESTS_PER_THREAD = 4
+_QUEUED_PER_REQUEST = 4
 _NOTHING = memoryview(b"")
 
 
@@ -23,7 +24,9 @@ class Limits:
     memory: int = 32 * MIB
     """No request is made ahead of need while this many bytes are held or on their way."""
     block: int = 4 * MIB
-    threads: int = 32
+    requests: int = 32
+    share_a_thread: bool = True
+    """Whether requests to S3 share one. Not for a `fetch` that also waits for a disk."""
 
 
 class ReadAhead:
@@ -35,7 +38,8 @@ class ReadAhead:
         self._files: deque[BlobFile] = deque()
         self._held = self._requests = 0
         self._spare: list[memoryview] = []
-        self._pool = ThreadPoolExecutor(limits.threads, thread_name_prefix="piton-read")
+        self._threads = ThreadPoolExecutor(limits.requests, thread_name_prefix="piton-read")
+        self._loop = LoopExecutor(limits.requests, thread_name="piton-read")
         self._pid = os.getpid()
 
     def __enter__(self) -> "ReadAhead":
@@ -43,7 +47,8 @@ class ReadAhead:
 
     def __exit__(self, *_: object) -> None:
         if os.getpid() == self._pid:  # A forked copy has the pool's locks but not its threads.
-            self._pool.shutdown(wait=False, cancel_futures=True)
+            for executor in (self._threads, self._loop):
+                executor.shutdown(wait=False, cancel_futures=True)
         # Each file refers back to us, so the blocks would otherwise wait for the collector.
         self._files.clear()
         self._spare.clear()
@@ -65,13 +70,15 @@ class ReadAhead:
     def top_up(self) -> None:
         if os.getpid() != self._pid:
             raise ConfigError("a dataset's iterator crossed a fork; call iter() in the new process")
-        most = self.limits.threads * _REQUESTS_PER_THREAD
+        most = self.limits.requests * _QUEUED_PER_REQUEST
         while self._held < self.limits.memory and self._requests < most:
             file = self._files[-1]
             if file.requested < file.blob.size:
                 start = file.requested
                 view = self._allocate(min(self.limits.block, file.blob.size - start))
-                file.blocks[start] = view, self._pool.submit(self.fetch, file.blob, start, view)
+                shares = self.limits.share_a_thread and file.blob.url.startswith("s3://")
+                executor = self._loop if shares else self._threads
+                file.blocks[start] = view, executor.submit(self.fetch, file.blob, start, view)
                 file.requested += len(view)
                 self._held += len(view)
                 self._requests += 1

@@ -11,9 +11,9 @@ from fnmatch import fnmatchcase
 from functools import partial
 from typing import NamedTuple
 
-from piton.data.urls import Location, split_url
 from piton.errors import ChangedError, ConfigError, ForbiddenError, NotFoundError
 from piton.store import DirectoryStore, S3Store, Store
+from piton.urls import Location, split_url
 
 MAX_EXPANSION = 10_000_000
 _BRACES = re.compile(r"\{([0-9]{1,18}\.\.[0-9]{1,18}|[^{}]*,[^{}]*)\}")

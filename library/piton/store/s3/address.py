@@ -1,14 +1,14 @@
 """Where a bucket's requests go."""
 
-import ipaddress
 import re
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 from urllib.parse import SplitResult, quote, urlsplit
 
-from piton.config.storage import ENDPOINT_PATTERN
 from piton.errors import ConfigError
+from piton.store.s3.profile import Profile
+from piton.urls import ENDPOINT_PATTERN
 
 Addressing = Literal["auto", "path", "virtual"]
 REGION = re.compile(r"[A-Za-z0-9_-]{1,64}")
@@ -19,8 +19,28 @@ class Address:
     bucket: str
     region: str
     endpoint: str | None
-    """None for AWS, whose host depends on the region."""
+    """None for AWS, whose host depends on the region, `fips` and `dual_stack`."""
     addressing: Addressing = "auto"
+    fips: bool = False
+    dual_stack: bool = False
+
+    @classmethod
+    def resolve(
+        cls,
+        bucket: str,
+        region: str | None,
+        endpoint: str | None,
+        addressing: Addressing,
+        profile: Profile,
+    ) -> "Address":
+        """What is not given comes from the variables and the profile."""
+        endpoint = endpoint or profile.endpoint("s3")
+        style = profile.settings.get("s3.addressing_style")
+        is_number = re.match(r"https?://(\[|[0-9.]+(:|/|$))", endpoint or "")
+        if addressing == "auto" and style in ("path", "virtual") and not is_number:
+            addressing = "path" if style == "path" else "virtual"
+        region = region or profile.region or "us-east-1"
+        return cls(bucket, region, endpoint, addressing, profile.fips, profile.dual_stack("s3"))
 
     def __post_init__(self) -> None:
         # The values stay out of the messages: an endpoint may have a password typed into it.
@@ -33,8 +53,8 @@ class Address:
 
     @cached_property
     def server(self) -> SplitResult:
-        domain = "amazonaws.com.cn" if self.region.startswith("cn-") else "amazonaws.com"
-        url = urlsplit(self.endpoint or f"https://s3.{self.region}.{domain}")
+        service = "s3" + "-fips" * self.fips + ".dualstack" * self.dual_stack
+        url = urlsplit(self.endpoint or f"https://{service}.{self.region}.{_domain(self.region)}")
         netloc = url.netloc.removesuffix(":443" if url.scheme == "https" else ":80")
         return SplitResult(url.scheme, netloc, "", "", "")
 
@@ -42,14 +62,14 @@ class Address:
     def virtual(self) -> bool:
         if self.addressing != "auto":
             return self.addressing == "virtual"
-        # A dot in the bucket's name would not match AWS's wildcard certificate.
+        # A dot or an underscore in the bucket's name would not match AWS's wildcard certificate.
         on_aws = re.fullmatch(r"s3[.-].*amazonaws\.com(\.cn)?", self.server.netloc)
-        return bool(on_aws) and "." not in self.bucket
+        return bool(on_aws) and not re.search("[._]", self.bucket)
 
     @cached_property
-    def origin(self) -> SplitResult:
+    def origin(self) -> str:
         host = f"{self.bucket}.{self.server.netloc}" if self.virtual else self.server.netloc
-        return self.server._replace(netloc=host)
+        return f"{self.server.scheme}://{host}"
 
     def path(self, key: str) -> str:
         if self.virtual:
@@ -57,15 +77,24 @@ class Address:
         return f"/{self.bucket}/{quote(key)}" if key else f"/{self.bucket}"
 
 
+def token_service(region: str, profile: Profile) -> str:
+    """The URL of STS."""
+    if endpoint := profile.endpoint("sts"):
+        return endpoint
+    dual_stack, domain = profile.dual_stack("sts"), _domain(region)
+    if dual_stack:
+        domain = "api.amazonwebservices.com.cn" if region.startswith("cn-") else "api.aws"
+    # GovCloud's ordinary host is its FIPS host too.
+    fips = profile.fips and (dual_stack or not region.startswith("us-gov-"))
+    return f"https://sts{'-fips' * fips}.{region}.{domain}"
+
+
+def _domain(region: str) -> str:
+    return "amazonaws.com.cn" if region.startswith("cn-") else "amazonaws.com"
+
+
 def _is_server(url: str) -> bool:
     try:
         return bool(re.match(ENDPOINT_PATTERN, url)) and urlsplit(url).port != 0
     except ValueError:
         return False
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"

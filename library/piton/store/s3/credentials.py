@@ -1,17 +1,20 @@
-"""Finding credentials, and finding them again when they rotate."""
+"""Which credentials to use, and finding them again when they rotate."""
 
-import re
-import threading
 import time
 from dataclasses import dataclass, field
-from datetime import UTC
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from piton.errors import ConfigError, ForbiddenError, PitonError, UnavailableError
-from piton.store.s3.profile import profile_name, read_profile, read_text, unquoted, variable
+from piton.errors import ForbiddenError, PitonError
+from piton.store.environment import read_text, unquoted, variable
+from piton.store.parallel import TaskLock
+from piton.store.s3.profile import Profile, read_profile
 
+if TYPE_CHECKING:
+    from piton.store.s3.botocore_profile import BotocoreProfile
+
+BOTOCORE_SETTINGS = ("role_arn", "sso_session", "sso_start_url", "credential_process")
 _NAMES = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
-_UNSUPPORTED = ("role_arn", "sso_session", "sso_start_url", "credential_process")
 _REREAD_SECONDS = 10.0
 _RENEW_BEFORE_SECONDS = 300.0
 _NONE_FOUND = (
@@ -39,18 +42,29 @@ class Credentials:
 
 
 class CredentialChain:
+    """The first source that is set decides. If it fails, no other identity is tried.
+
+    Fixed keys are read here. minio and botocore are slow to import, so each is loaded only for a
+    source that needs it.
+    """
+
     def __init__(self, *, region: str, instance_metadata: bool) -> None:
         self._region, self._instance_metadata = region, instance_metadata
-        self._lock = threading.Lock()
+        self._lock = TaskLock()
         self._current: Credentials | None = None
         self._good_until = 0.0
+        self._botocore: BotocoreProfile | None = None
 
     def get(self, *, refused: Credentials | None = None) -> Credentials:
         """Look again at once if the store has just `refused` the ones that we hold."""
+        if (held := self._usable(refused)) is not None:
+            return held
         with self._lock:
+            if (held := self._usable(refused)) is not None:
+                return held
             old, now = self._current, time.time()
-            if old and old is not refused and now < self._good_until:
-                return old
+            if old is refused:
+                self._botocore = None
             try:
                 new = self._find()
             except PitonError:
@@ -64,6 +78,10 @@ class CredentialChain:
             )
             return new
 
+    def _usable(self, refused: Credentials | None) -> Credentials | None:
+        held = self._current
+        return held if held is not refused and time.time() < self._good_until else None
+
     def _find(self) -> Credentials:
         if directory := variable("PITON_CREDENTIALS_DIR"):
             key, secret, token = (read_text(Path(directory, name)).strip() for name in _NAMES)
@@ -71,54 +89,33 @@ class CredentialChain:
         key, secret, token = (variable(name) or "" for name in _NAMES)
         if key or secret:
             return _from_values(key, secret, token, "the environment")
+        from piton.store.s3 import workload_identity
+
         if variable("AWS_WEB_IDENTITY_TOKEN_FILE"):
-            sts = variable("AWS_ENDPOINT_URL_STS", "AWS_ENDPOINT_URL")
-            return self._ask("the web identity token service", sts, timeout=10)
-        if found := _from_profile():
+            return workload_identity.from_web_identity(self._region)
+        if found := self._from_profile(read_profile()):
             return found
         if variable("AWS_CONTAINER_CREDENTIALS_FULL_URI", "AWS_CONTAINER_CREDENTIALS_RELATIVE_URI"):
-            return self._ask("the container's credential service", None, timeout=5)
+            return workload_identity.from_container()
         disabled = (variable("AWS_EC2_METADATA_DISABLED") or "").lower() == "true"
         if disabled or not self._instance_metadata:
             raise ForbiddenError(_NONE_FOUND)
         try:
-            endpoint = variable("AWS_EC2_METADATA_SERVICE_ENDPOINT")
-            return self._ask("instance metadata", endpoint and endpoint.rstrip("/"), timeout=1)
+            return workload_identity.from_instance_metadata()
         except PitonError as error:
             raise ForbiddenError(f"{_NONE_FOUND} ({error})") from None
 
-    def _ask(self, source: str, endpoint: str | None, *, timeout: float) -> Credentials:
-        import urllib3
-        from minio.credentials.providers import IamAwsProvider
+    def _from_profile(self, profile: Profile) -> Credentials | None:
+        source = f"the AWS profile {profile.name!r}"
+        if variable("AWS_PROFILE") and not profile.settings:
+            raise ForbiddenError(f"{source} is absent or empty in AWS's files; check AWS_PROFILE")
+        if any(setting in profile.settings for setting in BOTOCORE_SETTINGS):
+            from piton.store.s3.botocore_profile import BotocoreProfile
 
-        # urllib3 would log a retry after a network fault with its URL, which holds the token.
-        retries = urllib3.Retry(
-            total=2,
-            connect=0,
-            read=0,
-            other=0,
-            allowed_methods=None,
-            status_forcelist=(429, 500, 502, 503, 504),
-        )
-        pool = urllib3.PoolManager(
-            timeout=timeout, retries=retries, ca_certs=variable("AWS_CA_BUNDLE")
-        )
-        # The provider's errors quote that URL too, so none of them is passed on.
-        try:
-            with pool:
-                found = IamAwsProvider(
-                    custom_endpoint=endpoint, http_client=pool, region=self._region
-                ).retrieve()
-        except urllib3.exceptions.HTTPError:
-            raise UnavailableError(f"{source} does not answer") from None
-        except (ValueError, KeyError, OSError, SyntaxError) as error:
-            status = re.search(r"status code (\d+)$", str(error))
-            cause = f"HTTP {status[1]}" if status else "unreadable token file or reply"
-            raise ForbiddenError(
-                f"{source} gave no credentials ({cause}); check the role and its trust policy"
-            ) from None
-        expires = found.expiration.replace(tzinfo=UTC).timestamp() if found.expiration else None
-        return Credentials(found.access_key, found.secret_key, found.session_token, source, expires)
+            self._botocore = self._botocore or BotocoreProfile(profile, self._region)
+            return self._botocore.credentials()
+        key, secret, token = (profile.settings.get(name.lower(), "") for name in _NAMES)
+        return Credentials(key, secret, token or None, source) if key or secret else None
 
 
 def _from_values(key: str, secret: str, token: str, source: str) -> Credentials:
@@ -126,18 +123,3 @@ def _from_values(key: str, secret: str, token: str, source: str) -> Credentials:
     if unquoted(key) != key:
         key, secret, token = map(unquoted, (key, secret, token))
     return Credentials(key, secret, token or None, source)
-
-
-def _from_profile() -> Credentials | None:
-    """A profile that we cannot use is an error, since going on would pick another identity."""
-    profile, source = read_profile(), f"the AWS profile {profile_name()!r}"
-    if variable("AWS_PROFILE") and not profile:
-        raise ForbiddenError(f"{source} is absent or empty in AWS's files; check AWS_PROFILE")
-    for setting in _UNSUPPORTED:
-        if setting in profile:
-            raise ConfigError(
-                f"{source} uses {setting}, which Piton does not support; "
-                "use the output of `aws configure export-credentials --format env`"
-            )
-    key, secret, token = (profile.get(name.lower(), "") for name in _NAMES)
-    return Credentials(key, secret, token or None, source) if key or secret else None

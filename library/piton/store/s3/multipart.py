@@ -9,7 +9,7 @@ from piton.errors import PitonError
 from piton.store.base import Multipart, ObjectInfo, Store
 from piton.store.body import Body
 from piton.store.s3.client import Client, Request
-from piton.store.s3.replies import Refusal
+from piton.store.s3.replies import ErrorReply
 
 MARK = "x-amz-meta-piton-upload"
 """On every object of a Transfer. In a multipart upload it is unique, which settles a lost reply."""
@@ -36,7 +36,7 @@ class S3Multipart(Multipart):
 
     def put(self, index: int, body: Body) -> None:
         request = Request("write", "PUT", self._key, self._part(index), body=body, expect="etag")
-        self._etags[index] = self._client.call(request).headers["etag"]
+        self._etags[index] = self._client.call(request).headers.get("etag")
 
     def copy(self, index: int, source: Store, info: ObjectInfo, size: int) -> None:
         start = index * self._part_size
@@ -67,9 +67,9 @@ class S3Multipart(Multipart):
         )
         try:
             self._client.call(request)
-        except Refusal as refusal:
-            if not (request.doubtful and self._landed()):
-                raise self._client.error(request, refusal) from None
+        except ErrorReply as reply:
+            if not (request.in_doubt and self._landed()):
+                raise self._client.error(request, reply) from None
 
     def abort(self) -> None:
         request = Request("abort", "DELETE", self._key, self._id, attempts=1)
@@ -82,6 +82,6 @@ class S3Multipart(Multipart):
     def _landed(self) -> bool:
         try:
             reply = self._client.call(Request("read", "HEAD", self._key, handled=(404,)))
-        except Refusal:
+        except ErrorReply:
             return False
         return reply.headers.get(MARK) == self._mark

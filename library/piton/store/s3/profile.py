@@ -1,46 +1,67 @@
-"""The AWS environment variables, and the profile in AWS's two files."""
+"""The settings in AWS's variables, and in the profile in AWS's two files."""
 
 import configparser
 import os
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from piton.errors import ConfigError
+from piton.store.environment import read_text, unquoted, variable
 
 
-def variable(*names: str) -> str | None:
-    """The first that is set. A Secret made with `echo` ends in a newline, which is dropped."""
-    return next(filter(None, (os.environ.get(name, "").strip() for name in names)), None)
+@dataclass(frozen=True)
+class Profile:
+    """A variable wins over the profile's own setting, as in AWS's tools."""
+
+    settings: dict[str, str] = field(default_factory=dict, repr=False)
+    """A nested setting is named as in `s3.addressing_style`."""
+    services: dict[str, str] | None = None
+    """The `[services]` section that the profile names."""
+
+    @property
+    def name(self) -> str:
+        return variable("AWS_PROFILE") or "default"
+
+    @property
+    def region(self) -> str | None:
+        return variable("AWS_REGION", "AWS_DEFAULT_REGION") or self.settings.get("region")
+
+    @property
+    def ca_bundle(self) -> str | None:
+        return variable("AWS_CA_BUNDLE") or self.settings.get("ca_bundle")
+
+    @property
+    def fips(self) -> bool:
+        return self._is_on("use_fips_endpoint")
+
+    def dual_stack(self, service: str) -> bool:
+        return self._is_on("use_dualstack_endpoint", f"{service}.use_dualstack_endpoint")
+
+    def endpoint(self, service: str) -> str | None:
+        if given := variable(f"AWS_ENDPOINT_URL_{service.upper()}", "AWS_ENDPOINT_URL"):
+            return given
+        if (section := self.settings.get("services")) and self.services is None:
+            # Going on would send the data to AWS, and not to the server that the section names.
+            raise ConfigError(
+                f"the AWS profile {self.name!r} names the section [services {section}], which the "
+                "config file does not have; add the section, or correct the name"
+            )
+        for_service = (self.services or {}).get(f"{service}.endpoint_url")
+        return for_service or self.settings.get("endpoint_url")
+
+    def _is_on(self, *names: str) -> bool:
+        values = (variable(f"AWS_{names[0].upper()}"), *map(self.settings.get, names))
+        return next(filter(None, values), "").lower() == "true"
 
 
-def unquoted(value: str) -> str:
-    quoted = len(value) > 1 and value[0] == value[-1] and value[0] in "\"'"
-    return value[1:-1] if quoted else value
-
-
-def read_text(path: Path) -> str:
-    """Empty if the file is absent."""
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except (FileNotFoundError, NotADirectoryError):
-        return ""
-    except OSError as error:
-        raise ConfigError(f"cannot read {path}: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise ConfigError(f"{path} is not UTF-8 text; save it as UTF-8") from None
-
-
-def profile_name() -> str:
-    return variable("AWS_PROFILE") or "default"
-
-
-def read_profile() -> dict[str, str]:
-    """The profile's settings. Those in the credentials file win."""
-    name = profile_name()
+def read_profile() -> Profile:
+    """Settings in the credentials file win over those in the config file."""
+    name = Profile().name
     config = _sections("AWS_CONFIG_FILE", "~/.aws/config")
     keys = _sections("AWS_SHARED_CREDENTIALS_FILE", "~/.aws/credentials")
-    sections = [config.get(name), config.get(f"profile {name}")]
-    sections.append(keys.get(name) or keys.get(f"profile {name}"))
-    return {key: unquoted(value) for each in sections for key, value in (each or {}).items()}
+    settings = config.get(name, {}) | config.get(f"profile {name}", {})
+    settings |= keys.get(name) or keys.get(f"profile {name}", {})
+    return Profile(settings, config.get(f"services {settings.get('services')}"))
 
 
 def _sections(name: str, default: str) -> dict[str, dict[str, str]]:
@@ -53,4 +74,15 @@ def _sections(name: str, default: str) -> dict[str, dict[str, str]]:
     except configparser.Error:
         # The parser's own message quotes the line, which may hold a secret.
         raise ConfigError(f"{path} must hold '[profile]' lines and 'name = value' lines") from None
-    return {" ".join(map(unquoted, each.split())): dict(parser[each]) for each in parser.sections()}
+    return {" ".join(map(unquoted, s.split())): _flattened(parser[s]) for s in parser.sections()}
+
+
+def _flattened(section: configparser.SectionProxy) -> dict[str, str]:
+    settings = {}
+    for name, value in section.items():
+        if not value.startswith("\n"):
+            settings[name] = unquoted(value)
+            continue
+        for inner, _, text in (line.partition("=") for line in value.splitlines()):
+            settings[f"{name}.{inner.strip().lower()}"] = unquoted(text.strip())
+    return settings

@@ -1,18 +1,17 @@
 """The body of an object, as a stream that outlives its connections."""
 
 import io
-from collections.abc import Mapping
 from typing import Any
 
 from piton.errors import ChangedError, NotFoundError, StoreError
 from piton.store.body import CHUNK
+from piton.store.http.exchange import Exchange, Headers, NetworkError
 from piton.store.s3.client import Backoff, Client, Request
-from piton.store.s3.connections import NETWORK_ERRORS, Connection
-from piton.store.s3.replies import Refusal
+from piton.store.s3.replies import ErrorReply
 
 
 class ObjectReader(io.RawIOBase):
-    _connection: Connection | None = None
+    _exchange: Exchange | None = None
 
     def __init__(
         self, client: Client, key: str, start: int, length: int | None, etag: str | None
@@ -26,31 +25,31 @@ class ObjectReader(io.RawIOBase):
     def readable(self) -> bool:
         return True
 
-    def readinto(self, buffer: Any) -> int:
+    def read(self, size: int | None = -1) -> bytes:
         if self.closed:
             raise ValueError("read from a closed stream")
-        view = memoryview(buffer).cast("B")
-        while view and (self._end is None or self._position < self._end):
-            connection = self._connection or self._resume()
+        if size is None or size < 0:
+            return self.readall()
+        while wanted := size if self._end is None else min(size, self._end - self._position):
+            exchange = self._exchange or self._resume()
             try:
-                count = connection.readinto(view[: self._left()])
-            except NETWORK_ERRORS as error:
+                data = exchange.read(wanted)
+            except NetworkError as error:
                 self._release()
                 self._wait(error)
                 continue
-            self._position += count
-            if not count or self._position == self._end:
+            self._position += len(data)
+            if not data or self._position == self._end:
                 self._end = self._position
                 self._release()
-            return count
-        return 0
+            return data
+        return b""
 
-    def read(self, size: int | None = -1) -> bytes:
-        if size is None or size < 0:
-            return self.readall()
-        left = self._left()
-        buffer = memoryview(bytearray(size if left is None else min(size, left)))
-        return bytes(buffer[: self.readinto(buffer)])
+    def readinto(self, buffer: Any) -> int:
+        view = memoryview(buffer).cast("B")
+        data = self.read(len(view))
+        view[: len(data)] = data
+        return len(data)
 
     def readall(self) -> bytes:
         return b"".join(iter(lambda: self.read(4 * CHUNK), b""))
@@ -58,9 +57,6 @@ class ObjectReader(io.RawIOBase):
     def close(self) -> None:
         self._release()
         super().close()
-
-    def _left(self) -> int | None:
-        return None if self._end is None else self._end - self._position
 
     def _connect(self) -> None:
         headers = {} if self._etag is None else {"if-match": f'"{self._etag}"'}
@@ -70,53 +66,59 @@ class ObjectReader(io.RawIOBase):
         self._request.headers = headers
         try:
             reply = self._client.call(self._request)
-        except Refusal as refusal:
-            if refusal.status == 412:
+        except ErrorReply as error:
+            if error.status == 412:
                 raise self._changed() from None
             self._end = self._position
             return
-        self._connection = reply.connection
+        self._exchange = reply.exchange
         try:
             self._accept(reply.status, reply.headers)
         except BaseException:
             self._release()
             raise
 
-    def _accept(self, status: int, headers: Mapping[str, str]) -> None:
-        etag = headers["etag"].strip('"')
+    def _accept(self, status: int, headers: Headers) -> None:
+        etag = headers.get("etag").strip('"')
         if not etag and headers.get("content-length") == "0":  # How SeaweedFS answers for a folder.
             raise NotFoundError(f"{self._url()} is a folder, not an object")
         if self._etag not in (None, etag):  # Not every store honours If-Match.
             raise self._changed()
         self._etag = etag
         first = f"bytes {self._position}-"
-        if (self._position or status == 206) and first not in headers.get("content-range", ""):
-            raise StoreError(f"cannot read {self._url()}: the store ignored the byte range")
-        if (length := headers.get("content-length", "")).isdecimal():
+        if (self._position or status == 206) and first not in headers.get("content-range"):
+            raise StoreError(
+                f"cannot read {self._url()}: the store ignored the byte range; "
+                "check for a proxy that drops the Range header"
+            )
+        if (length := headers.get("content-length")).isdecimal():
             end = self._position + int(length)
             self._end = end if self._end is None else min(end, self._end)
-        elif "chunked" not in headers.get("transfer-encoding", "").lower():
-            raise StoreError(f"cannot read {self._url()}: the reply does not say where it ends")
+        elif "chunked" not in headers.get("transfer-encoding").lower():
+            raise StoreError(
+                f"cannot read {self._url()}: the reply does not say where it ends; "
+                "check for a proxy that drops Content-Length"
+            )
 
-    def _resume(self) -> Connection:
+    def _resume(self) -> Exchange:
         try:
             self._connect()
         except NotFoundError:
             raise NotFoundError(f"{self._url()} was deleted while it was being read") from None
-        if not self._connection:
+        if not self._exchange:
             raise self._changed()
-        return self._connection
+        return self._exchange
 
-    def _wait(self, error: Exception) -> None:
+    def _wait(self, error: NetworkError) -> None:
         if self._position > self._failed_at:
             self._backoff, self._failed_at = Backoff(self._client), self._position
         if not self._backoff.wait():
-            raise self._client.unreachable(self._request, error) from error
+            raise self._client.unreachable(self._request, error) from None
 
     def _release(self) -> None:
-        connection, self._connection = self._connection, None
-        if connection:
-            connection.release()
+        exchange, self._exchange = self._exchange, None
+        if exchange:
+            exchange.close()
 
     def _changed(self) -> ChangedError:
         return ChangedError(f"{self._url()} was replaced while it was being read")

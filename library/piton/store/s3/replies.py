@@ -1,6 +1,5 @@
 """What a server's reply means."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
@@ -12,6 +11,7 @@ from piton.errors import (
     StoreError,
     UnavailableError,
 )
+from piton.store.http.exchange import Headers
 
 CHECKSUM_MISMATCH = {"BadDigest", "XAmzContentChecksumMismatch"}
 _TRANSIENT = CHECKSUM_MISMATCH | {
@@ -56,17 +56,17 @@ def printable(text: str) -> str:
 
 
 @dataclass(eq=False)
-class Refusal(Exception):
+class ErrorReply(Exception):
     """An error reply, before it is retried, handled, or turned into a StoreError."""
 
     status: int
     code: str = ""
     message: str = ""
-    headers: Mapping[str, str] = field(default_factory=dict)
+    headers: Headers = field(default_factory=Headers)
     region: str | None = None
 
     @classmethod
-    def parse(cls, status: int, headers: Mapping[str, str], root: Element | None) -> "Refusal":
+    def parse(cls, status: int, headers: Headers, root: Element | None) -> "ErrorReply":
         fields = {child.tag: child.text or "" for child in (() if root is None else root)}
         region = headers.get("x-amz-bucket-region") or fields.get("Region")
         return cls(status, fields.get("Code", ""), fields.get("Message", ""), headers, region)

@@ -1,55 +1,73 @@
-"""AWS Signature Version 4.
+"""The headers of Signature Version 4. libcurl computes the signature itself."""
 
-minio has a signer, but importing it takes a third of the start-up, and it derives its key anew for
-each request. The tests hold this one to minio's output.
-"""
-
-import hashlib
-import hmac
+import re
 import time
-from collections.abc import Mapping
-from functools import lru_cache
+from datetime import UTC, datetime
+from urllib.parse import urlsplit
 
+from piton.store.http.session import Signer
 from piton.store.s3.credentials import Credentials
 
-UNSIGNED = "UNSIGNED-PAYLOAD"
-EMPTY = hashlib.sha256().hexdigest()
+GOOGLE_IF_ABSENT = "x-goog-if-generation-match"
+
+_UNSIGNED = "UNSIGNED-PAYLOAD"
+_EMPTY_SHA256 = "e3b0c44298fc1c149afbf4c8996fb92427ae41e4649b934ca495991b7852b855"
+_NEEDS_NO_ESCAPE = re.compile(r"[A-Za-z0-9._~-]+")
 
 
-def signed(
+def sign(
     method: str,
-    target: str,
-    headers: Mapping[str, str],
+    url: str,
+    headers: dict[str, str],
     *,
-    payload: str,
+    has_body: bool,
+    credentials: Credentials,
+    region: str,
+    now: float,
+) -> tuple[dict[str, str], Signer | None]:
+    """The headers to send, and what libcurl signs them with, unless they are signed already."""
+    headers = headers | {
+        "x-amz-content-sha256": _UNSIGNED if has_body else _EMPTY_SHA256,
+        "x-amz-date": time.strftime("%Y%m%dT%H%M%SZ", time.gmtime(now)),
+    }
+    if credentials.session_token:
+        headers["x-amz-security-token"] = credentials.session_token
+    scope = f"aws:amz:{region}:s3"
+    if GOOGLE_IF_ABSENT in headers:
+        headers, scope = _in_googles_names(headers), f"goog:goog:{region}:storage"
+    elif not _NEEDS_NO_ESCAPE.fullmatch(credentials.access_key):
+        return _signed_by_minio(method, url, headers, credentials, region, now), None
+    return headers, Signer(scope, credentials.access_key, credentials.secret_key.encode())
+
+
+def _in_googles_names(headers: dict[str, str]) -> dict[str, str]:
+    """Google Cloud Storage refuses a request that has both x-amz and x-goog headers."""
+    renamed = {re.sub("^x-amz-", "x-goog-", name): value for name, value in headers.items()}
+    if checksum := renamed.pop("x-goog-checksum-crc32c", None):
+        renamed["x-goog-hash"] = f"crc32c={checksum}"
+    return renamed
+
+
+def _signed_by_minio(
+    method: str,
+    url: str,
+    headers: dict[str, str],
     credentials: Credentials,
     region: str,
     now: float,
 ) -> dict[str, str]:
-    """`headers`, whose names are in lower case, and those that sign them. `target` is escaped."""
-    stamp = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime(now))
-    result = {**headers, "x-amz-content-sha256": payload, "x-amz-date": stamp}
-    if credentials.session_token:
-        result["x-amz-security-token"] = credentials.session_token
-    path, _, query = target.partition("?")
-    query = "&".join(sorted(query.split("&"), key=lambda pair: pair.partition("=")))
-    names = sorted(result)
-    lines = "".join([f"{name}:{' '.join(result[name].split())}\n" for name in names])
-    listed, scope = ";".join(names), f"{stamp[:8]}/{region}/s3/aws4_request"
-    request = f"{method}\n{path}\n{query}\n{lines}\n{listed}\n{payload}"
-    digest = hashlib.sha256(request.encode()).hexdigest()
-    signature = _signer(credentials.secret_key, scope).copy()
-    signature.update(f"AWS4-HMAC-SHA256\n{stamp}\n{scope}\n{digest}".encode())
-    result["authorization"] = (
-        f"AWS4-HMAC-SHA256 Credential={credentials.access_key}/{scope}, "
-        f"SignedHeaders={listed}, Signature={signature.hexdigest()}"
+    """libcurl would percent-encode an access key such as `tenant:user`, which no store expects."""
+    from minio.credentials.credentials import Credentials as Keys
+    from minio.signer import sign_v4_s3
+
+    parts = urlsplit(url)
+    signed = sign_v4_s3(
+        method=method,
+        url=parts,
+        region=region,
+        headers={"host": parts.netloc, **headers},
+        credentials=Keys(credentials.access_key, credentials.secret_key),
+        content_sha256=headers["x-amz-content-sha256"],
+        date=datetime.fromtimestamp(int(now), UTC),
     )
-    return result
-
-
-@lru_cache(16)
-def _signer(secret: str, scope: str) -> hmac.HMAC:
-    key = f"AWS4{secret}".encode()
-    for part in scope.split("/"):
-        key = hmac.digest(key, part.encode(), "sha256")
-    return hmac.new(key, digestmod="sha256")
+    return headers | {"authorization": str(signed["Authorization"])}

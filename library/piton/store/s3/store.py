@@ -1,7 +1,6 @@
 """The store interface on a bucket and a prefix."""
 
 import base64
-import hashlib
 import io
 import os
 from collections.abc import Iterable, Iterator, Mapping
@@ -13,7 +12,6 @@ from itertools import islice
 from typing import Any, Literal
 from urllib.parse import quote
 
-from piton.config.storage import clean_url
 from piton.errors import (
     AlreadyExistsError,
     ConfigError,
@@ -23,20 +21,25 @@ from piton.errors import (
 )
 from piton.store.base import Multipart, ObjectInfo, Store, check_key, check_prefix
 from piton.store.body import Body
+from piton.store.environment import variable
+from piton.store.http.session import Session
+from piton.store.parallel import run_parallel
 from piton.store.probe import REMEDY
 from piton.store.s3.address import Address, Addressing
 from piton.store.s3.client import Client, Request, http_time
-from piton.store.s3.connections import Pool
 from piton.store.s3.credentials import CredentialChain, Credentials
 from piton.store.s3.listing import list_objects, list_uploads
 from piton.store.s3.multipart import MARK, S3Multipart
-from piton.store.s3.profile import read_profile, variable
+from piton.store.s3.profile import Profile, read_profile
 from piton.store.s3.reader import ObjectReader
-from piton.store.s3.replies import Refusal
-from piton.transfer.limits import default_concurrency
-from piton.transfer.workers import Task, Workers
+from piton.store.s3.replies import ErrorReply
+from piton.store.s3.signing import GOOGLE_IF_ABSENT
+from piton.urls import split_url, store_url
 
 _DELETE_BATCH = 1000
+_ABORTS_AT_ONCE = 32
+_IF_ABSENT = ({"if-none-match": "*"}, {GOOGLE_IF_ABSENT: "0"})
+"""The ways to ask for put-if-absent: S3's, and that of Google Cloud Storage, which ignores S3's."""
 
 
 class S3Store(Store):
@@ -45,6 +48,8 @@ class S3Store(Store):
     `put_headers` go with each new object. `verify` is False, or the path of a CA bundle.
     `timeout` is how long a connection may be silent, and `attempts` counts the first one too.
     """
+
+    uses_event_loop = True
 
     def __init__(
         self,
@@ -62,28 +67,22 @@ class S3Store(Store):
         attempts: int | None = None,
         max_bytes_per_second: int | None = None,
     ) -> None:
-        self.url = _s3_url(url)
-        bucket, _, prefix = self.url.removeprefix("s3://").partition("/")
+        self.url = store_url(url)
+        bucket, prefix = split_url(self.url)
         self._prefix = prefix and prefix + "/"
-        endpoint = endpoint or variable("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL")
-        region = region or variable("AWS_REGION", "AWS_DEFAULT_REGION")
-        profile = {} if endpoint and region else read_profile()
-        self._address = Address(
-            bucket,
-            region or profile.get("region") or "us-east-1",
-            endpoint or profile.get("endpoint_url"),
-            addressing,
-        )
+        profile = _profile(endpoint, region)
+        self._address = Address.resolve(bucket, region, endpoint, addressing, profile)
+        self._if_absent = _IF_ABSENT[0]
         self._put_headers = _put_headers(put_headers or {}, kms_key_id)
         self._credentials = credentials
         self._attempts = _attempts(attempts)
         if verify is True:
-            verify = variable("AWS_CA_BUNDLE") or profile.get("ca_bundle") or True
-        self._new_pool = partial(
-            Pool,
+            verify = profile.ca_bundle or True
+        self._new_session = partial(
+            Session,
             timeout=timeout,
             verify=verify,
-            proxy=proxy,
+            proxy=proxy or None,
             max_bytes_per_second=max_bytes_per_second,
         )
         self._clients: dict[int, Client] = {}
@@ -101,21 +100,25 @@ class S3Store(Store):
                 region=address.region, instance_metadata=address.endpoint is None
             )
             signer = None if isinstance(credentials, str) else credentials
-            client = Client(address, self._new_pool(self.counters), signer, self._attempts)
+            client = Client(address, self._new_session(self.counters), signer, self._attempts)
             self._clients.setdefault(pid, client)
         return self._clients[pid]
 
     def put(self, key: str, data: bytes, *, if_absent: bool = False) -> None:
-        request = self._put_request(key, Body.of(data), {"if-none-match": "*"} if if_absent else {})
+        request = self._put_request(key, Body.of(data), self._if_absent if if_absent else {})
         request.handled = (412, 501) if if_absent else ()
         try:
             self.client.call(request)
-        except Refusal as refusal:
-            if refusal.status == 501:
-                error = self.client.error(request, refusal)
+        except ErrorReply as reply:
+            if reply.status == 501:
+                error = self.client.error(request, reply)
                 raise UnfencedStoreError(f"put-if-absent is rejected: {error}; {REMEDY}") from None
-            if not (request.doubtful and self._holds(key, data)):
+            if not (request.in_doubt and self.holds(key, data)):
                 raise AlreadyExistsError(f"{self.url}/{key} already exists") from None
+
+    def switch_condition(self) -> bool:
+        self._if_absent = _IF_ABSENT[self._if_absent == _IF_ABSENT[0]]
+        return True
 
     def put_body(self, key: str, body: Body) -> None:
         self.client.call(self._put_request(key, body, {MARK: "whole"}))
@@ -143,14 +146,17 @@ class S3Store(Store):
         request = Request("read", "GET", self._full(key), {}, headers, None, "etag", (416,))
         try:
             reply = self.client.call(request)
-        except Refusal:  # An empty object has no first byte.
+        except ErrorReply:  # An empty object has no first byte.
             reply = self.client.call(replace(request, headers={}, handled=()))
-        size = reply.headers.get("content-range") or reply.headers.get("content-length", "")
+        size = reply.headers.get("content-range") or reply.headers.get("content-length")
         if not (size := size.rpartition("/")[2]).isdecimal():
-            raise StoreError(f"cannot read {self.url}/{key}: the reply does not give its size")
-        modified = http_time(reply.headers.get("last-modified", ""))
+            raise StoreError(
+                f"cannot read {self.url}/{key}: the reply does not give its size; "
+                "check for a proxy that drops Content-Length"
+            )
+        modified = http_time(reply.headers.get("last-modified"))
         return ObjectInfo(
-            key, int(size), reply.headers["etag"].strip('"'), modified, MARK in reply.headers
+            key, int(size), reply.headers.get("etag").strip('"'), modified, MARK in reply.headers
         )
 
     def list(
@@ -191,13 +197,13 @@ class S3Store(Store):
 
         def abort(key: str) -> None:
             for upload in list(list_uploads(self.client, key)):
-                with suppress(Refusal):
+                with suppress(ErrorReply):
                     query = {"uploadId": upload}
                     self.client.call(Request("abort", "DELETE", key, query, handled=(404,)))
                     aborted.append(upload)
 
-        tasks = (Task(0, partial(abort, self._full(key))) for key in set(keys))
-        Workers(default_concurrency()).run(tasks)
+        calls = [partial(abort, self._full(key)) for key in set(keys)]
+        run_parallel([(calls, _ABORTS_AT_ONCE)], loops=1)
         return len(aborted)
 
     def _named(self, infos: Iterable[ObjectInfo]) -> Iterator[ObjectInfo]:
@@ -214,11 +220,9 @@ class S3Store(Store):
             "write", "PUT", self._full(key), {}, self._put_headers | headers, body, "etag"
         )
 
-    def _holds(self, key: str, data: bytes) -> bool:
-        with self.open(key, length=len(data) + 1) as stream:
-            return stream.readall() == data
-
     def _delete_batch(self, keys: Iterable[str]) -> set[str]:
+        import hashlib  # It loads a second OpenSSL, which nothing else here needs.
+
         objects = "".join(f"<Object><Key>{escape(key)}</Key></Object>" for key in keys)
         data = f"<Delete>{objects}</Delete>".encode()
         md5 = base64.b64encode(hashlib.md5(data, usedforsecurity=False).digest()).decode()
@@ -234,7 +238,7 @@ class S3Store(Store):
         )
         try:
             result = self.client.call(request).document
-        except Refusal:
+        except ErrorReply:
             return set()
         return {item.findtext("Key", "") for item in result.iterfind("Deleted")}
 
@@ -247,14 +251,15 @@ def _copy_source(source: Store, info: ObjectInfo) -> dict[str, str]:
     }
 
 
-def _s3_url(url: str) -> str:
+def _profile(endpoint: str | None, region: str | None) -> Profile:
+    """A broken profile is an error only if the store's address depends on it."""
     try:
-        url = clean_url(url)
-    except ValueError as error:
-        raise ConfigError(f"the store's URL: {error}") from None
-    if not url.startswith("s3://"):
-        raise ConfigError("the store's URL: must be s3://bucket/prefix")
-    return url
+        return read_profile()
+    except ConfigError:
+        variables = Profile()
+        if (endpoint or variables.endpoint("s3")) and (region or variables.region):
+            return variables
+        raise
 
 
 def _attempts(attempts: int | None) -> int:

@@ -1,0 +1,214 @@
+"""One HTTP request and its reply, as blocking calls on an event loop."""
+
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
+from typing import TYPE_CHECKING
+
+import pycurl
+from greenlet import getcurrent, greenlet
+
+from piton.errors import StoreError
+from piton.store.body import CHUNK, Body
+from piton.store.cancel import current_scope
+from piton.store.http.loop import EventLoop, running_loop
+
+if TYPE_CHECKING:
+    from piton.store.http.session import Session
+
+_TICK_SECONDS = 0.05
+"""How often a waiting request looks whether it was cancelled or has timed out."""
+_MAX_UNREAD_BYTES = 2 * CHUNK
+
+
+class NetworkError(Exception):
+    """No complete reply came. `code` is libcurl's."""
+
+    def __init__(self, code: int, message: str) -> None:
+        super().__init__(message or pycurl.easy_strerror(code))
+        self.code = code
+
+
+class StaleConnectionError(NetworkError):
+    """A kept-alive connection closed without a reply. The request may have taken effect."""
+
+
+class Headers:
+    """A reply's headers, by their names in lower case. Few are ever asked for, so none is split."""
+
+    def __init__(self, lines: Iterable[bytes] = ()) -> None:
+        text = b"".join(lines).decode("latin-1")
+        # Any earlier block is a proxy's answer to CONNECT, or a 100 Continue.
+        self._text = text[text.rfind("\nHTTP/") + 1 :]
+        self._lower = self._text.lower()
+
+    def get(self, name: str) -> str:
+        """Empty if it is absent."""
+        if (start := self._lower.find(f"\n{name}:")) < 0:
+            return ""
+        return self._text[start + len(name) + 2 : self._text.find("\n", start + 1)].strip()
+
+    def __contains__(self, name: str) -> bool:
+        return f"\n{name}:" in self._lower
+
+
+class Exchange:
+    """Call `send`, then `read`, and always `close`.
+
+    libcurl's callbacks only move bytes to and from queues. All that can block or raise, such as
+    reading a file, happens in the caller.
+    """
+
+    status: int
+    headers: Headers
+
+    def __init__(self, session: "Session", curl: pycurl.Curl) -> None:
+        self._session, self._curl, self._scope = session, curl, current_scope()
+        shared = running_loop()
+        self._loop, self._owns_loop = shared or EventLoop.borrow(), not shared
+        self._lines: list[bytes] = []
+        self._outgoing: deque[memoryview] = deque()
+        self._incoming: list[bytes] = []
+        self._unread = self._requests = 0
+        self._task: greenlet | None = None
+        self._paused = self._ended = self._closed = False
+        self._error: NetworkError | None = None
+        curl.setopt(pycurl.PREREQFUNCTION, self._on_connected)
+        curl.setopt(pycurl.READFUNCTION, self._on_ready_to_send)
+        curl.setopt(pycurl.HEADERFUNCTION, self._lines.append)
+        curl.setopt(pycurl.WRITEFUNCTION, self._on_received)
+
+    def send(self, body: Body | None) -> None:
+        """Returns when the reply's headers are here."""
+        self._loop.start(self._curl, self._on_end)
+        if body and body.size:
+            self._send_body(body)
+        self._wait(self._answered)
+        if self._error and not self._incoming:
+            raise self._error
+        self.status, self.headers = self._curl.getinfo(pycurl.RESPONSE_CODE), Headers(self._lines)
+
+    def read(self, size: int) -> bytes:
+        """Up to `size` bytes. Empty at the end; a reply that was cut off raises instead."""
+        if self._loop.inherited:
+            raise NetworkError(pycurl.E_RECV_ERROR, "the connection is the parent process's")
+        incoming, pace = self._incoming, self._session.pace
+        if not incoming:
+            self._resume()
+            self._wait(self._answered)
+            if self._error and not incoming:
+                raise self._error
+        data = b"".join(incoming)
+        incoming.clear()
+        if len(data) > (size := min(size, pace.step) if pace else size):
+            incoming.append(data[size:])
+            data = data[:size]
+        self._unread -= len(data)
+        self._session.counters.bytes_received += len(data)
+        if pace:
+            pace.wait(len(data))
+        return data
+
+    def read_all(self, limit: int) -> bytes:
+        data = bytearray()
+        while chunk := self.read(CHUNK):
+            data += chunk
+            if len(data) > limit:
+                raise StoreError(
+                    f"the server sent a reply of more than {limit} bytes; check the endpoint"
+                )
+        return bytes(data)
+
+    def close(self) -> None:
+        if self._closed or self._loop.inherited:
+            return
+        self._closed, finished = True, self._ended
+        self._loop.stop(self._curl)
+        self._outgoing.clear()
+        self._incoming.clear()
+        if self._owns_loop:
+            self._loop.give_back()
+        if finished and not (self._error or self._paused):
+            self._session.reuse(self._curl)
+        else:
+            self._curl.close()
+
+    def _send_body(self, body: Body) -> None:
+        outgoing, pace, chunks = self._outgoing, self._session.pace, iter(body.chunks())
+        step = pace.step if pace else CHUNK
+        try:
+            for chunk in chunks:
+                for start in range(0, len(chunk), step):
+                    piece = memoryview(chunk)[start : start + step]
+                    if pace:
+                        pace.wait(len(piece))
+                    if outgoing:
+                        self._wait(lambda: not outgoing or self._answered())
+                        if outgoing:
+                            return  # The server refused the request before it had all of it.
+                    outgoing.append(piece)
+                    self._resume()
+        finally:
+            if isinstance(chunks, Generator):
+                chunks.close()  # It may hold another exchange of this loop.
+
+    def _answered(self) -> bool:
+        return self._ended or bool(self._incoming)
+
+    def _wait(self, ready: Callable[[], bool]) -> None:
+        # Ticks are counted, not seconds: a thread that stood still is no sign of a silent server.
+        timeout = self._session.timeout
+        tick, silence = min(_TICK_SECONDS, timeout), 0.0
+        while not ready():
+            if silence >= timeout:
+                raise NetworkError(pycurl.E_OPERATION_TIMEDOUT, f"timed out after {timeout:g} s")
+            self._task = getcurrent()
+            try:
+                silence = 0.0 if self._loop.sleep(tick) else silence + tick
+            finally:
+                self._task = None
+            self._scope.check()
+
+    def _resume(self) -> None:
+        if self._paused and not self._ended:
+            self._paused = False
+            try:
+                self._curl.pause(pycurl.PAUSE_CONT)
+            except pycurl.error as error:
+                raise NetworkError(pycurl.E_RECV_ERROR, str(error.args[-1])) from None
+
+    def _on_connected(self, *_: object) -> int:
+        # Left alone, libcurl would send the request again and hide that a reply was lost.
+        self._requests += 1
+        if self._requests > 1:
+            return pycurl.PREREQFUNC_ABORT
+        self._session.counters.requests += 1
+        return pycurl.PREREQFUNC_OK
+
+    def _on_ready_to_send(self, size: int) -> memoryview | int:
+        if not self._outgoing:
+            self._paused = True
+            return pycurl.READFUNC_PAUSE
+        piece = self._outgoing.popleft()
+        if len(piece) > size:
+            self._outgoing.append(piece[size:])
+            piece = piece[:size]
+        self._loop.wake(self._task)
+        self._session.counters.bytes_sent += len(piece)
+        return piece
+
+    def _on_received(self, data: bytes) -> int | None:
+        if self._unread > _MAX_UNREAD_BYTES:
+            self._paused = True
+            return pycurl.WRITEFUNC_PAUSE
+        self._unread += len(data)
+        self._incoming.append(data)
+        self._loop.wake(self._task)
+        return None
+
+    def _on_end(self, code: int, message: str) -> None:
+        self._ended = True
+        self._loop.wake(self._task)
+        if self._requests > 1 or code == pycurl.E_SEND_FAIL_REWIND:
+            self._error = StaleConnectionError(code, "the connection was closed")
+        elif code:
+            self._error = NetworkError(code, message)

@@ -1,0 +1,226 @@
+"""The settings that a store's requests share: whom to trust, the proxy, and the bandwidth cap."""
+
+import os
+import threading
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import NamedTuple
+from urllib.parse import urlsplit
+
+import pycurl
+
+from piton.errors import ConfigError, StoreError
+from piton.store.base import Counters
+from piton.store.body import CHUNK, Body
+from piton.store.cancel import current_scope
+from piton.store.environment import variable
+from piton.store.http.exchange import Exchange, NetworkError
+
+_CONNECT_SECONDS = 10
+_IDLE_SECONDS = 15
+"""Below the time after which S3 closes an idle connection, or a NAT silently forgets one."""
+_SMALL_BUFFER = 32 * 1024
+"""Holds a small object together with its headers."""
+
+
+class UntrustedServerError(StoreError):
+    """The server's certificate could not be verified."""
+
+
+class Signer(NamedTuple):
+    """What libcurl needs in order to sign a request with Signature Version 4."""
+
+    scope: str
+    """As in `aws:amz:us-east-1:s3`."""
+    access_key: str
+    secret_key: bytes
+
+
+class Pace:
+    """Spaces out the chunks of all connections to a number of bytes per second."""
+
+    def __init__(self, rate: int) -> None:
+        self._rate, self._free_at, self._lock = rate, 0.0, threading.Lock()
+        self.step = max(1024, min(CHUNK, rate // 64))
+        """Small enough that each of many connections moves well within its timeout."""
+
+    def wait(self, size: int) -> None:
+        with self._lock:
+            now = time.monotonic()
+            self._free_at = max(self._free_at, now - 0.05) + size / self._rate
+            delay = self._free_at - now
+        current_scope().sleep(delay)
+
+
+class Session:
+    """Safe across threads.
+
+    `verify` is a bool or the path of a CA bundle. `proxy` is a URL, "" for no proxy, or None for
+    the one in the environment. `timeout` is how long a connection may be silent.
+    """
+
+    def __init__(
+        self,
+        counters: Counters,
+        *,
+        timeout: float,
+        verify: bool | str = True,
+        proxy: str | None = None,
+        max_bytes_per_second: int | None = None,
+    ) -> None:
+        self.counters, self.timeout = counters, timeout
+        self.pace = Pace(max_bytes_per_second) if max_bytes_per_second else None
+        self._verify, self._proxy = verify, proxy
+        self._cache_certificates = True
+        self._options: dict[str, dict[int, object]] = {}
+        self._spare: list[pycurl.Curl] = []
+
+    def send(
+        self,
+        method: str,
+        origin: str,
+        target: str,
+        headers: Mapping[str, str],
+        body: Body | None = None,
+        *,
+        signer: Signer | None = None,
+        retry: bool = False,
+    ) -> Exchange:
+        """Returns once the reply's headers are here. The caller reads and closes the exchange.
+
+        A `retry` uses a new connection, and asks before it sends a large body: a server that
+        refuses a request may hang up on its body, and the reason would be lost again.
+        """
+        lines = _header_lines(headers) + ([] if retry else ["Expect:"])
+        while True:
+            cached = self._cache_certificates
+            curl = self._handle(origin)
+            _describe(curl, method, origin + target, lines, body, signer)
+            curl.setopt(pycurl.FRESH_CONNECT, retry)
+            exchange = Exchange(self, curl)
+            try:
+                exchange.send(body)
+            except BaseException as error:
+                exchange.close()
+                if not (isinstance(error, NetworkError) and self._may_trust(error, origin, cached)):
+                    raise
+            else:
+                return exchange
+
+    def reuse(self, curl: pycurl.Curl) -> None:
+        self._spare.append(curl)
+
+    def _may_trust(self, error: NetworkError, origin: str, cached: bool) -> bool:
+        """Whether to try again with the certificates read anew. Raises if they are at fault."""
+        if error.code == pycurl.E_SSL_CACERT_BADFILE:
+            bundle = self._verify if isinstance(self._verify, str) else _system_cas()[0]
+            raise ConfigError(f"cannot load the CA bundle {bundle}; give a PEM file") from None
+        if error.code != pycurl.E_PEER_FAILED_VERIFICATION:
+            return False
+        if not cached:
+            raise UntrustedServerError(
+                f"cannot trust {origin}: {error}; check the endpoint's name, "
+                "and give a private CA in caSecretRef or AWS_CA_BUNDLE"
+            ) from None
+        self._cache_certificates, self._options = False, {}
+        return True
+
+    def _handle(self, origin: str) -> pycurl.Curl:
+        try:
+            curl = self._spare.pop()
+        except IndexError:
+            curl = pycurl.Curl()
+            curl.setopt(pycurl.NOSIGNAL, True)
+            curl.setopt(pycurl.USERAGENT, "piton")
+            # HTTP/2 would put all parts on one connection, and a store limits each connection.
+            curl.setopt(pycurl.HTTP_VERSION, pycurl.CURL_HTTP_VERSION_1_1)
+            curl.setopt(pycurl.CONNECTTIMEOUT, _CONNECT_SECONDS)
+            curl.setopt(pycurl.MAXAGE_CONN, _IDLE_SECONDS)
+            curl.setopt(pycurl.BUFFERSIZE, _SMALL_BUFFER)
+        if not (options := self._options.get(origin)):
+            options = self._options[origin] = self._trust(origin) | self._route(origin)
+        for option, value in options.items():
+            curl.setopt(option, value)
+        return curl
+
+    def _trust(self, origin: str) -> dict[int, object]:
+        if origin.startswith("http:"):
+            return {}
+        if not self._verify:
+            return {pycurl.SSL_VERIFYPEER: 0, pycurl.SSL_VERIFYHOST: 0}
+        bundle, folder = (self._verify, None) if isinstance(self._verify, str) else _system_cas()
+        # Given a folder too, libcurl parses the bundle for each connection, in about 10 ms. That
+        # is worth it only once the bundle has failed: it may have rotated, or lack the folder's CA.
+        folder = None if self._cache_certificates else folder or os.devnull
+        return {pycurl.CAINFO: os.fsencode(bundle), pycurl.CAPATH: folder and os.fsencode(folder)}
+
+    def _route(self, origin: str) -> dict[int, object]:
+        if self._proxy is not None:
+            return {pycurl.PROXY: self._proxy.encode(), pycurl.NOPROXY: ""}
+        return {pycurl.PROXY: _proxy_for(origin).encode()}
+
+
+def _describe(
+    curl: pycurl.Curl,
+    method: str,
+    url: str,
+    lines: list[str],
+    body: Body | None,
+    signer: Signer | None,
+) -> None:
+    """Sets each option that an earlier request may have left on the handle."""
+    curl.setopt(pycurl.URL, url)
+    curl.setopt(pycurl.HTTPHEADER, lines)
+    curl.setopt(pycurl.HTTPGET, True)
+    curl.setopt(pycurl.CUSTOMREQUEST, method)
+    if method == "HEAD":
+        curl.setopt(pycurl.NOBODY, True)
+    elif method in ("PUT", "POST"):
+        size = body.size if body else 0
+        curl.setopt(pycurl.UPLOAD, True)
+        curl.setopt(pycurl.INFILESIZE_LARGE, size)
+        curl.setopt(pycurl.UPLOAD_BUFFERSIZE, CHUNK if size > _SMALL_BUFFER else _SMALL_BUFFER)
+    if signer:  # It stays on the handle, but libcurl does not sign a request that is signed.
+        curl.setopt(pycurl.AWS_SIGV4, signer.scope)
+        curl.setopt(pycurl.USERNAME, signer.access_key)
+        curl.setopt(pycurl.PASSWORD, signer.secret_key)
+
+
+def _header_lines(headers: Mapping[str, str]) -> list[str]:
+    lines = [f"{name}: {value}" if value else f"{name};" for name, value in headers.items()]
+    text = "".join(lines)
+    if not (text.isascii() and text.isprintable()):
+        raise ConfigError("a header of a request to the store is not one line of ASCII text")
+    return lines
+
+
+def _system_cas() -> tuple[str, str | None]:
+    """The bundle and the folder that Python itself trusts, or those that SSL_CERT_* name."""
+    import ssl
+
+    paths = ssl.get_default_verify_paths()
+    if paths.cafile:
+        return paths.cafile, paths.capath
+    import certifi  # A slim image may have no certificates of its own.
+
+    return certifi.where(), paths.capath
+
+
+def _proxy_for(origin: str) -> str:
+    url = urlsplit(origin)
+    proxy = variable(f"{url.scheme}_proxy", f"{url.scheme.upper()}_PROXY")
+    if not proxy or _is_loopback(url.hostname or ""):
+        return ""
+    from urllib.request import proxy_bypass
+
+    # Python finds `host:port` in NO_PROXY, and libcurl then finds ranges such as 10.0.0.0/8.
+    return "" if proxy_bypass(url.netloc) else proxy
+
+
+def _is_loopback(host: str) -> bool:
+    from ipaddress import ip_address
+
+    with suppress(ValueError):
+        return ip_address(host).is_loopback
+    return host == "localhost"

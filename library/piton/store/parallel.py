@@ -1,0 +1,92 @@
+"""Making many store calls at once."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+
+from piton.store.cancel import Scope, current_scope
+from piton.store.http.loop import EventLoop, running_loop
+
+Call = Callable[[], None]
+
+
+def run_parallel(queues: Sequence[tuple[Iterable[Call], int]], *, loops: int = 0) -> None:
+    """Make every call, and of each queue at most its number at once.
+
+    The calls share `loops` threads, each with an event loop. With no loops, each call in flight
+    has a thread. The first failure cancels the rest, and is raised. Threads live for this call
+    only, so an idle process has none and a fork inherits none.
+    """
+    scope, errors = Scope(current_scope()), list[BaseException]()
+
+    def drain(queue: deque[Call]) -> None:
+        try:
+            with scope.active():
+                while call := _next(queue):
+                    scope.check()
+                    call()
+        except BaseException as error:
+            errors.append(error)
+            scope.cancel()
+
+    def share_a_loop(workers: Sequence[Call]) -> None:
+        try:
+            loop = EventLoop.borrow()
+            loop.run(workers)
+            loop.give_back()
+        except BaseException as error:
+            errors.append(error)
+            scope.cancel()
+
+    pending = [(deque(calls), most) for calls, most in queues]
+    workers = [partial(drain, queue) for queue, n in pending for _ in range(min(n, len(queue)))]
+    if len(workers) > 1:
+        shares = [partial(share_a_loop, workers[n::loops]) for n in range(min(loops, len(workers)))]
+        _run_in_threads(shares or workers, scope)
+    for queue, _ in pending:  # Anything is left only if no thread was started for it.
+        drain(queue)
+    if errors:
+        raise errors[0]
+
+
+def _next(queue: deque[Call]) -> Call | None:
+    try:
+        return queue.popleft()
+    except IndexError:
+        return None
+
+
+def _run_in_threads(targets: Iterable[Call], scope: Scope) -> None:
+    threads = []
+    try:
+        for target in targets:
+            thread = threading.Thread(target=target, name="piton-transfer")
+            try:
+                thread.start()
+            except RuntimeError:  # A limit on threads or memory: work with those that started.
+                break
+            threads.append(thread)
+        for thread in threads:
+            thread.join()
+    except BaseException:
+        scope.cancel()
+        for thread in threads:
+            thread.join()
+        raise
+
+
+class TaskLock:
+    """A lock that may be held during a request: waiting for it does not block an event loop."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+
+    def __enter__(self) -> None:
+        loop = running_loop()
+        while not self._lock.acquire(blocking=loop is None):
+            assert loop
+            loop.sleep(0.002)
+
+    def __exit__(self, *_: object) -> None:
+        self._lock.release()

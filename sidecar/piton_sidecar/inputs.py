@@ -18,7 +18,8 @@ from pathlib import Path
 from piton.config import Storage
 from piton.errors import ChangedError, ConfigError, DamagedError, DiskError, NotFoundError
 from piton.run.names import stays_inside
-from piton.store import ObjectInfo, Store, open_store
+from piton.staging import move_into_place, sync
+from piton.store import DirectoryStore, ObjectInfo, Store, open_store
 from piton.transfer import Download, Transfer
 
 BATCH_FILES = 256
@@ -38,7 +39,7 @@ def fetch_inputs(
 
     A file gets its name only when it is whole. Calling again fetches only what is missing.
     """
-    sources = [_Input(storage, url, directory) for url, directory in inputs]
+    sources = [_InputFetcher(storage, url, directory) for url, directory in inputs]
     owners: dict[Path, str] = {}
     for source in sources:
         source.objects = {n: info for n, info in source.objects.items() if not leave_out(n)}
@@ -58,7 +59,7 @@ def fetch_inputs(
             ) from error
 
 
-class _Input:
+class _InputFetcher:
     def __init__(self, storage: Storage, url: str, directory: Path) -> None:
         self.url = url
         self.directory = directory
@@ -101,12 +102,10 @@ class _Input:
         self._verify(name, staging)
         if not path.parent.resolve().is_relative_to(self.directory.resolve()):
             raise DiskError(f"a link on the way to {path} leads out of the directory; remove it")
-        path.parent.mkdir(parents=True, exist_ok=True)
         # On disk before it is stamped, or a power cut could leave a hole that looks fetched.
-        with staged.open("rb") as file:
-            os.fsync(file.fileno())
+        sync(staged)
         os.utime(staged, ns=(stamp, stamp))
-        staged.replace(path)
+        move_into_place(staged, path)
 
     def _verify(self, name: str, staging: Path) -> None:
         """An encrypted object's ETag only looks like an MD5, so two equal downloads also pass."""
@@ -130,6 +129,8 @@ def _find(storage: Storage, url: str) -> tuple[Store, dict[str, ObjectInfo]]:
         url = os.path.abspath(os.path.expanduser(url))
     parent, name = posixpath.split(url) if not re.fullmatch("s3://[^/]+|/", url) else (url, "")
     store = open_store(storage.model_copy(update={"url": parent}))
+    if isinstance(store, DirectoryStore):
+        store = DirectoryStore(store.url, follow_links=True)
     single = None
     if name:
         with suppress(NotFoundError):

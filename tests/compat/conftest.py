@@ -2,23 +2,23 @@ import threading
 
 import pytest
 
-from piton.exchange import sender
+from piton.coach_protocol import writer
 from tests.compat.helpers import data_store
 
 
 @pytest.fixture(autouse=True)
 def heartbeats(monkeypatch):
     """Stops those of writers left open, which would go on to log errors in later tests."""
-    started, keep_beating = {}, sender._keep_beating
+    started, keep_beating = {}, writer._send_heartbeats
 
-    def noted(ref, quiet, interval):
-        started[threading.current_thread()] = quiet
-        keep_beating(ref, quiet, interval)
+    def noted(ref, stopped, interval):
+        started[threading.current_thread()] = stopped
+        keep_beating(ref, stopped, interval)
 
-    monkeypatch.setattr(sender, "_keep_beating", noted)
+    monkeypatch.setattr(writer, "_send_heartbeats", noted)
     yield started
-    for quiet in started.values():
-        quiet.set()
+    for stopped in started.values():
+        stopped.set()
     for thread in started:
         thread.join()
 

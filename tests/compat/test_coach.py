@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from piton import tf_state
+from piton.coach_protocol import pointers, tf_state
 from piton.compat.coach import (
     DataStoreParameters,
     S3DataStore,
@@ -16,7 +16,6 @@ from piton.compat.coach import (
     wait_for_trainer_ready,
 )
 from piton.errors import ConfigError, DamagedError, ForbiddenError, NotFoundError
-from piton.exchange import pointers
 from tests.compat.helpers import checkpoint, graph_manager, keys, tree, write
 from tests.support import public_data
 
@@ -190,7 +189,7 @@ def test_each_pointer_format_loads(coach, bucket, tmp_path, pointer):
 )
 def test_a_pointer_that_escapes_or_means_nothing_is_refused(coach, bucket, tmp_path, pointer):
     put(bucket, pointer)
-    with pytest.raises(DamagedError, match="no usable pointer"):
+    with pytest.raises(DamagedError, match="does not name a checkpoint"):
         coach("b").load_from_store()
     assert tree(tmp_path) == {}
 

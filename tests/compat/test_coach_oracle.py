@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from piton.publish import Publisher
+from piton.coach_protocol.publisher import Publisher
 from tests.compat.helpers import checkpoint, commit, data_store, oracle, tree, write
 from tests.support.servers import Minio
 

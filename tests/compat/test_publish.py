@@ -1,7 +1,7 @@
 import pytest
 
+from piton.coach_protocol.publisher import Publisher
 from piton.errors import ConfigError, DamagedError, ForbiddenError, SecondWriterError
-from piton.publish import Publisher
 from piton.run import FileRecord
 from piton.store import DirectoryStore
 from tests.compat.helpers import checkpoint, commit, keys, start, tree, write
@@ -155,7 +155,7 @@ def test_another_run_takes_over_and_the_first_is_told(run, target, tmp_path):
 
 KILLED = """
 import pathlib, sys
-from piton.publish import Publisher
+from piton.coach_protocol.publisher import Publisher
 from piton.store import open_store
 from tests.compat.helpers import checkpoint, commit
 run, target = map(open_store, sys.argv[1:3])

@@ -6,7 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from piton import tf_state
+from piton.coach_protocol import tf_state
 from piton.data import ExperienceFollower, ExperienceReader
 from piton.run.streams import list_streams, read_stream
 from tests.compat.helpers import checkpoint, keys, tree

@@ -253,7 +253,8 @@ def test_the_imports_need_no_framework():
 import sys
 for name in ("torch", "ray", "tensorflow", "kubernetes", "minio", "doodad", "rlkit", "numpy"):
     sys.modules[name] = None
-import piton.compat.coach, piton.compat.deepracer, piton.compat.rlkit, piton.publish
+import piton.compat.coach, piton.compat.deepracer, piton.compat.rlkit
+import piton.coach_protocol.publisher
 from piton.data import SampleWriter, write_object
 del sys.modules["numpy"]
 import piton.compat.rllib

@@ -6,8 +6,8 @@ import tracemalloc
 import pytest
 
 from piton.data import Dataset
-from piton.data.dataset.readahead import Limits, ReadAhead
-from piton.data.dataset.sources import Blob
+from piton.data.dataset.readahead import ReadAhead, ReadAheadLimits
+from piton.data.dataset.sources import ObjectVersion
 from piton.errors import (
     ChangedError,
     DamagedError,
@@ -156,8 +156,8 @@ def test_a_block_is_not_reused_while_its_request_runs():
         if late.is_set() and blob.url == "a":
             landed.set()
 
-    spans = [(Blob("a", 2, ""), 0), (Blob("b", 2, ""), 0)]
-    with ReadAhead(fetch, spans, Limits(memory=2, block=1)) as ahead:
+    spans = [(ObjectVersion("a", 2, ""), 0), (ObjectVersion("b", 2, ""), 0)]
+    with ReadAhead(fetch, spans, ReadAheadLimits(memory=2, block=1)) as ahead:
         files = iter(ahead)
         assert next(files).read(1) == b"a"
         started.wait()

@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from piton.data import Dataset, write_index
-from piton.data.dataset.place import Place
-from piton.data.dataset.plan import cut_samples, length
+from piton.data.dataset.plan import length, split_samples
+from piton.data.dataset.workers import WorkerId
 from piton.errors import ChangedError, ConfigError, DamagedError, NewerFormatError
 from tests.datasets.builders import number, pairs, put, reads, shards, tar_of, write
 
@@ -29,7 +29,7 @@ def test_the_cut_gives_each_sample_once_and_twin_workers_as_many(counts, ranks, 
     order = range(len(counts))
     plans = [
         [
-            cut_samples(order, counts, Place(r, ranks, w, workers), equal=equal)
+            split_samples(order, counts, WorkerId(r, ranks, w, workers), equal=equal)
             for w in range(workers)
         ]
         for r in range(ranks)

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from piton.data import Dataset
+from piton.data import Dataset, ExperienceReader
 from piton.data.dataset.sources import expand_braces
 from piton.errors import ConfigError, NoSuchBucketError, NotFoundError
 from tests.datasets.builders import put, reads, shards, write
@@ -48,6 +48,41 @@ def test_every_kind_of_source(store):
     assert read("é [1]%20?") == read("é [1]*?") == ["é [1]%20?"]
     with pytest.raises(NotFoundError, match="x-11 names no object"):
         read("x-{08..11}")
+
+
+def test_a_star_that_crosses_folders_is_pointed_out_and_can_be_kept_from_it(store, caplog):
+    for name in ("a.json", "old/b.json"):
+        store.put(name, name.encode())
+
+    def read(pattern, **options):
+        caplog.clear()
+        return [sample["data"].decode() for sample in Dataset(f"{store.url}/{pattern}", **options)]
+
+    assert read("*.json") == ["a.json", "old/b.json"]
+    assert f"selects {store.url}/old/b.json" in caplog.text
+    assert read("**/*.json") == ["old/b.json"]
+    assert f"leaves out {store.url}/a.json" in caplog.text
+    assert (read("old/*.json"), caplog.text) == (["old/b.json"], "")
+    for pattern, names in [("*.json", ["a.json"]), ("**/*.json", ["a.json", "old/b.json"])]:
+        assert (read(pattern, shell_glob=True), caplog.text) == (names, "")
+        assert ExperienceReader(f"{store.url}/{pattern}").files == [
+            f"{store.url}/{n}" for n in names
+        ]
+
+
+@pytest.mark.parametrize("source", ["data", "data/", "data/*", "alias", "dat"])
+def test_folders_that_are_links_are_read_and_each_only_once(tmp_path, caplog, source):
+    write(tmp_path / "data", {"a": b"a"})
+    write(tmp_path / "data/v3", {"b": b"b"})
+    write(tmp_path / "elsewhere", {"c": b"c"})
+    links = {"latest": "v3", "x": "../elsewhere", "y": "x", "x/back": "../data", "gone": "absent"}
+    for name, target in links.items():
+        (tmp_path / "data" / name).symlink_to(target)
+    (tmp_path / "alias").symlink_to("data")
+    samples = list(Dataset(f"{tmp_path}/{source}"))
+    assert [sample["data"] for sample in samples] == [b"a", b"b", b"c"]
+    assert samples[1]["__url__"].endswith("/v3/b")
+    assert "gone is left out" in caplog.text
 
 
 def test_an_object_that_is_no_archive_is_one_sample(s3_url):

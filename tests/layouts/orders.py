@@ -6,7 +6,7 @@ actions. `Write` is a file without which the save does not resume; `Extra` is an
 
 from typing import NamedTuple
 
-from piton import tf_state
+from piton.coach_protocol import tf_state
 from tests.layouts.files import (
     as_json,
     hdf5,

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from piton import tf_state
+from piton.coach_protocol import tf_state
 from piton.errors import DamagedError
 from piton_sidecar.layouts import Pointer
 from tests.layouts import orders

@@ -10,8 +10,8 @@ from typing import Any
 
 import tenacity
 
-from piton.data.destinations import Prefix
 from piton.data.sample_writer import Sampler
+from piton.data.targets import StoreTarget
 from piton.errors import ConfigError, PitonError, UnavailableError
 from piton.store import S3Store
 
@@ -53,7 +53,7 @@ class SampleCollector:
         if not isinstance(s3_prefix, str):
             raise GenericTrainerException(f"s3_prefix must be a string. (Given: {s3_prefix})")
         extra = get_s3_kms_extra_args()
-        store = _Folder(
+        store = _SampleStore(
             bucket,
             posixpath.normpath(posixpath.join(s3_prefix, "samples")),
             endpoint=s3_endpoint_url or None,
@@ -62,7 +62,7 @@ class SampleCollector:
             put_headers={"x-amz-acl": extra["ACL"]},
             attempts=1,
         )
-        self._destination = Prefix(store)
+        self._target = StoreTarget(store)
         self._sampler = Sampler()
         jitter = random.Random()
         self._retrying = tenacity.Retrying(
@@ -86,14 +86,14 @@ class SampleCollector:
         except Exception as error:
             raise GenericTrainerException(f"Failed to dump the sample data: {error}") from error
         try:
-            self._retrying(self._sampler.store, self._destination, body)
+            self._retrying(self._sampler.store, self._target, body)
         except PitonError as error:
             raise GenericTrainerException(
                 f"Failed to upload the sample pickle file to S3: {error}"
             ) from error
 
 
-class _Folder(S3Store):
+class _SampleStore(S3Store):
     """DeepRacer's keys may start with a slash, which a store's URL cannot say."""
 
     def __init__(self, bucket: str, folder: str, **options: Any) -> None:

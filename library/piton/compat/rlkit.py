@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from piton.errors import ConfigError, NotFoundError
-from piton.store import ObjectInfo, Store, open_store
+from piton.store import ObjectInfo, Store, open_object
 from piton.transfer import Transfer
 from piton.urls import Location, split_url
 
@@ -85,7 +85,7 @@ def local_path_from_s3_or_local_path(filename: Location, *, revalidate: bool = F
     name = os.fspath(filename)
     for place in _local_places(name):
         # The cache may be LOCAL_LOG_DIR itself, and sync_down knows what it put there.
-        if os.path.isfile(place) and (place == name or not _Source(place).read()):
+        if os.path.isfile(place) and (place == name or not _CacheEntry(place).read()):
             return place
     return sync_down(name, revalidate=revalidate)
 
@@ -99,23 +99,22 @@ def sync_down(path: Location, check_exists: bool = True, *, revalidate: bool = F
     if os.path.isabs(name):
         return name if os.path.isfile(name) else None
     target, url = get_absolute_path(name), _url(name)
-    source = _Source(target)
+    entry = _CacheEntry(target)
 
     def cached() -> bool:
-        return check_exists and not revalidate and source.may_be(url)
+        return check_exists and not revalidate and entry.may_be(url)
 
     if cached():
         return target
     if url is None:
         log.warning("%s is not local, and AWS_S3_PATH is not set", name)
         return None
-    bucket, key = split_url(url)
-    store = open_store(f"s3://{bucket}")
-    with source.locked():
+    store, key = open_object(url)
+    with entry.locked():
         if cached():
             return target
         try:
-            _download(store, store.stat(key), source, force=not check_exists)
+            _download(store, store.stat(key), entry, force=not check_exists)
         except NotFoundError:
             log.warning("%s does not exist", url)
             return None
@@ -128,16 +127,16 @@ def sync_down_folder(path: Location) -> str:
     url = None if os.path.isabs(name) else _url(name)
     if url is None:
         raise ConfigError(f"{name} is in no bucket; set AWS_S3_PATH and give a path below it")
-    bucket, key = split_url(url)
-    store, prefix = open_store(f"s3://{bucket}"), f"{key.rstrip('/')}/".lstrip("/")
+    store, key = open_object(url)
+    prefix = f"{key.rstrip('/')}/".lstrip("/")
     directory = get_absolute_path(name)
     objects = [info for info in store.list(prefix) if not info.key.endswith("/")]
     if not (objects or os.path.isdir(directory)):
         raise FileNotFoundError(f"{name} was not found; tried {directory}, {url}")
     for info in objects:
-        source = _Source(_below(directory, info.key.removeprefix(prefix)))
-        with source.locked():
-            _download(store, info, source, force=False)
+        entry = _CacheEntry(_below(directory, info.key.removeprefix(prefix)))
+        with entry.locked():
+            _download(store, info, entry, force=False)
     return directory
 
 
@@ -164,7 +163,7 @@ class CPU_Unpickler(pickle.Unpickler):
         return lambda data: load(io.BytesIO(data), map_location="cpu", weights_only=False)
 
 
-class _Source:
+class _CacheEntry:
     """A note in the cache of which object, in which version, a downloaded file is."""
 
     def __init__(self, target: str) -> None:
@@ -175,8 +174,8 @@ class _Source:
     def read(self) -> list[str]:
         """The URL and the ETag. Empty if the file is not a download, or has changed since."""
         try:
-            stamp, *source = self._path.read_text().split("\n", 2)
-            return source if stamp == self._stamp() else []
+            stamp, *entry = self._path.read_text().split("\n", 2)
+            return entry if stamp == self._stamp() else []
         except FileNotFoundError:
             return []
 
@@ -199,11 +198,11 @@ class _Source:
         return f"{status.st_size} {status.st_mtime_ns}"
 
 
-def _download(store: Store, info: ObjectInfo, source: _Source, *, force: bool) -> None:
+def _download(store: Store, info: ObjectInfo, entry: _CacheEntry, *, force: bool) -> None:
     url = f"{store.url}/{info.key}"
-    if force or source.read() != [url, info.etag]:
-        Transfer(store).fetch(info.key, source.target)
-        source.write(url, info.etag)
+    if force or entry.read() != [url, info.etag]:
+        Transfer(store).fetch(info.key, entry.target)
+        entry.write(url, info.etag)
 
 
 def _setting(name: str) -> str | None:

@@ -21,7 +21,7 @@ from piton.errors import ConfigError
 
 __all__ = ["IOContext", "JsonReader", "JsonWriter", "MultiAgentBatch", "SampleBatch"]
 
-_PATIENCE = 100
+_MAX_MISSES = 100
 """Bad lines, or empty files, in a row."""
 
 
@@ -127,15 +127,15 @@ class JsonReader(ExperienceReader):
     def _next_record(self) -> AnyBatch:
         # A generator that raises is spent, so the next call starts another.
         cycle, self._cycle = self._cycle or self._endless_lines(), None
-        for _ in range(_PATIENCE + 1):
+        for _ in range(_MAX_MISSES + 1):
             if (batch := next(cycle)) is not None and batch.count:
                 self._cycle = cycle
                 return _renamed(batch)
-        raise ConfigError(f"{_PATIENCE + 1} lines in a row hold no batch in {self._where()}")
+        raise ConfigError(f"{_MAX_MISSES + 1} lines in a row hold no batch in {self._where()}")
 
     def _endless_lines(self) -> Iterator[AnyBatch | None]:
         empty = 0
-        while empty <= _PATIENCE:
+        while empty <= _MAX_MISSES:
             empty += 1
             for batch in self._lines(self._pick_file()):
                 empty = 0

@@ -1,6 +1,5 @@
 """Finds and opens experience files: local or in a bucket, plain, zipped or still growing."""
 
-import fnmatch
 import glob
 import os
 import re
@@ -10,19 +9,20 @@ import zlib
 from collections.abc import Iterable, Iterator
 from functools import partial
 
+from piton.data.globs import matches_glob
 from piton.errors import ConfigError, DamagedError, NotFoundError
 from piton.run.streams import CHUNK_BYTES, Stream, find_stream, list_streams, read_stream
-from piton.store import Store, open_store
-from piton.urls import Location, split_url
+from piton.store.location import StoreLocator
+from piton.urls import Location
 
 SUFFIXES = (".json", ".zip")
 _WRITTEN = "**/output-*.json"
 """What a folder stands for when it has no such files of its own, as a run's `samples` has not."""
 
 
-class Files:
+class ExperienceFiles:
     def __init__(self) -> None:
-        self._buckets: dict[str, Store] = {}
+        self._stores = StoreLocator()
 
     def find(self, inputs: Location | Iterable[Location]) -> list[str]:
         """One location is a file, a directory, a prefix or a glob. A list is taken literally."""
@@ -37,7 +37,9 @@ class Files:
         else:
             raise ConfigError(f"inputs must be a path, a URL or a list, not {inputs!r}")
         if not found:
-            raise ConfigError(f"no experience files (*.json, *.zip) were found in {inputs!r}")
+            raise ConfigError(
+                f"no experience files (*.json, *.zip) were found in {inputs!r}; check its spelling"
+            )
         return found
 
     def read(self, file: str) -> Iterator[tuple[str, Iterable[bytes]]]:
@@ -57,25 +59,19 @@ class Files:
             with open(file, "rb") as local:
                 yield from iter(partial(local.read, CHUNK_BYTES), b"")
             return
-        store, key = self._split(file)
+        store, key = self._stores.locate(file)
         stream = find_stream(store, key)
         if stream is None:
-            raise NotFoundError(f"{file} does not exist")
+            raise NotFoundError(f"{file} does not exist; check its spelling")
         yield from read_stream(store, stream)
 
-    def _split(self, url: str) -> tuple[Store, str]:
-        bucket, key = split_url(url)
-        if bucket not in self._buckets:
-            self._buckets[bucket] = open_store(f"s3://{bucket}")
-        return self._buckets[bucket], key
-
     def _remote(self, url: str) -> list[str]:
-        store, key = self._split(url)
+        store, key = self._stores.locate(url)
         if key and not key.endswith("/") and find_stream(store, key):
             return [url]
         if wildcard := re.search(r"[*?[]", key):
             folder = key[: wildcard.start()].rpartition("/")[0]
-            streams = [s for s in list_streams(store, folder) if _matches(s.key, key)]
+            streams = [s for s in list_streams(store, folder) if matches_glob(s.key, key)]
         else:
             streams = _in_folder(list_streams(store, key), key)
         return [f"{store.url}/{stream.key}" for stream in streams]
@@ -84,18 +80,7 @@ class Files:
 def _in_folder(streams: list[Stream], folder: str) -> list[Stream]:
     depth = len(re.findall("[^/]+", folder))
     direct = [s for s in streams if s.key.count("/") == depth and s.key.endswith(SUFFIXES)]
-    return direct or [s for s in streams if _matches(s.key, _WRITTEN)]
-
-
-def _matches(key: str, pattern: str) -> bool:
-    """As a glob does: `*` stays within one folder, and `**` stands for any number of them."""
-    part, more, rest = pattern.partition("/")
-    name, deeper, below = key.partition("/")
-    if part == "**":
-        return not more or _matches(key, rest) or (bool(deeper) and _matches(below, pattern))
-    return (
-        fnmatch.fnmatchcase(name, part) and more == deeper and (not more or _matches(below, rest))
-    )
+    return direct or [s for s in streams if matches_glob(s.key, _WRITTEN)]
 
 
 def _local(location: str) -> list[str]:
@@ -124,17 +109,21 @@ def _members(path: str, where: str) -> Iterator[tuple[str, Iterable[bytes]]]:
             with archive.open(member) as body:
                 yield from iter(partial(body.read, CHUNK_BYTES), b"")
         except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
-            raise DamagedError(f"{where} cannot be unzipped: {error}") from error
+            raise DamagedError(
+                f"{where} cannot be unzipped: {error}; replace it or leave it out"
+            ) from error
 
     try:
         archive = zipfile.ZipFile(path)
     except zipfile.BadZipFile as error:
-        raise DamagedError(f"{where} cannot be unzipped: {error}") from error
+        raise DamagedError(
+            f"{where} cannot be unzipped: {error}; replace it or leave it out"
+        ) from error
     with archive:
         members = [
             m for m in archive.infolist() if re.search(r"(^|/)[^./][^/]*\.json$", m.filename)
         ]
         if not members:
-            raise DamagedError(f"{where} holds no .json file")
+            raise DamagedError(f"{where} holds no .json file; leave it out")
         for member in members:
             yield f"{where}:{member.filename!r}", chunks(member)

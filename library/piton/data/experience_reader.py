@@ -9,8 +9,8 @@ from typing import Any
 
 from piton.data import records
 from piton.data.batches import AnyBatch
-from piton.data.experience_files import Files
-from piton.data.records import OnError, Parser
+from piton.data.experience_files import ExperienceFiles
+from piton.data.records import OnError, RecordParser
 from piton.errors import WaitTimeoutError
 from piton.run import Journal
 from piton.run.streams import PIECE_BYTES, Stream, Tail, list_streams, read_stream
@@ -37,8 +37,8 @@ class ExperienceReader:
         on_error: OnError = "raise",
         allow_pickle: bool = False,
     ) -> None:
-        self._parser = Parser(on_error, allow_pickle)
-        self._source = Files()
+        self._parser = RecordParser(on_error, allow_pickle)
+        self._source = ExperienceFiles()
         self.files = self._source.find(inputs)
 
     @property
@@ -78,7 +78,7 @@ class ExperienceFollower:
         on_error: OnError = "raise",
         allow_pickle: bool = False,
     ) -> None:
-        self._parser = Parser(on_error, allow_pickle)
+        self._parser = RecordParser(on_error, allow_pickle)
         self._store = open_store(str(run))
         self._include = include
         self._idle_timeout = math.inf if idle_timeout is None else idle_timeout

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any, Self
 
 from piton.data import batches
-from piton.data.courier import Courier
-from piton.data.destinations import samples_directory
+from piton.data.background_uploader import BackgroundUploader
+from piton.data.targets import samples_directory
 from piton.errors import ConfigError, PitonError
 from piton.store import open_store
 from piton.urls import Location
@@ -64,9 +64,9 @@ class ExperienceWriter:
     def _start(self) -> None:
         self._lock = threading.RLock()
         self._file: io.FileIO | None = None
-        self._courier = Courier(self._store, self._collect) if self._store else None
-        if self._courier:
-            self._directory = self._courier.spool
+        self._uploader = BackgroundUploader(self._store, self._collect) if self._store else None
+        if self._uploader:
+            self._directory = self._uploader.directory
         self._pid = os.getpid()
 
     def write(self, batch: Any) -> None:
@@ -74,12 +74,12 @@ class ExperienceWriter:
         line = batches.encode(batch, self.compress_columns)
         if self._pid != os.getpid():
             self._start()
-        if self._courier:
-            self._courier.check()
+        if self._uploader:
+            self._uploader.check()
         with self._lock:
             if self._closed:
                 raise ConfigError("the experience writer is closed; make a new one")
-            full = min(self.max_file_size, REMOTE_FILE_BYTES if self._courier else math.inf)
+            full = min(self.max_file_size, REMOTE_FILE_BYTES if self._uploader else math.inf)
             self._collect(urgent=self._size >= full)
             self._append(self._file or self._open(), line)
 
@@ -87,15 +87,15 @@ class ExperienceWriter:
         """Finish the current file. For an `s3://` location, wait until all files are stored."""
         if self._pid == os.getpid():
             self._collect(urgent=True)
-            if self._courier:
-                self._courier.flush()
+            if self._uploader:
+                self._uploader.flush()
 
     def close(self) -> None:
         """Flush, and refuse further batches. If it raises, it can be called again."""
         self._closed = True
         self.flush()
-        if self._courier and self._pid == os.getpid():
-            self._courier.close()
+        if self._uploader and self._pid == os.getpid():
+            self._uploader.close()
 
     def __enter__(self) -> Self:
         return self
@@ -133,7 +133,7 @@ class ExperienceWriter:
         with self._lock:
             if self._file and (urgent or time.monotonic() - self._opened >= self._max_age):
                 file, self._file = self._file, None
-                if self._courier:
+                if self._uploader:
                     names = map(f"{self._stem}{{}}.json".format, itertools.count(self._index))
-                    self._courier.add(Path(str(file.name)), names)
+                    self._uploader.add(Path(str(file.name)), names)
                 file.close()

@@ -7,9 +7,8 @@ from pathlib import Path
 from typing import IO
 
 from piton.errors import ConfigError
-from piton.store import open_store
+from piton.store import open_object
 from piton.transfer import Transfer, Upload
-from piton.urls import split_url
 
 
 @contextlib.contextmanager
@@ -21,10 +20,9 @@ def write_object(url: str) -> Iterator[IO[bytes]]:
 
     Until then it lies in the temporary directory, and an earlier object is untouched.
     """
-    bucket, key = split_url(url)
+    store, key = open_object(url)
     if not key or key.endswith("/"):
         raise ConfigError(f"{url} names a folder; give s3://bucket/key")
-    store = open_store(f"s3://{bucket}")
     with tempfile.TemporaryDirectory(prefix="piton-") as directory:
         path = Path(directory, "object")
         with path.open("w+b") as file:

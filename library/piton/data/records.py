@@ -32,7 +32,7 @@ def lines(chunks: Iterable[bytes], where: str) -> Iterator[bytes]:
         yield bytes(held)
 
 
-class Parser:
+class RecordParser:
     def __init__(self, on_error: OnError, allow_pickle: bool) -> None:
         if on_error not in ("raise", "skip"):
             raise ConfigError(f"on_error is {on_error!r}; give 'raise' or 'skip'")

@@ -6,7 +6,7 @@ import re
 import threading
 from collections.abc import Callable
 
-from piton.data.destinations import Destination, Folder, samples_directory
+from piton.data.targets import DirectoryTarget, FileTarget, samples_directory
 from piton.errors import ConfigError
 from piton.urls import Location
 
@@ -34,12 +34,12 @@ class Sampler:
             self._calls, self._kept = 0, self._kept + 1
             return True
 
-    def store(self, destination: Destination, body: bytes) -> None:
+    def store(self, target: FileTarget, body: bytes) -> None:
         """For `keep` to call."""
         if self._number is None:
-            found = filter(None, map(_NAME.fullmatch, destination.names("sample_")))
+            found = filter(None, map(_NAME.fullmatch, target.names("sample_")))
             self._number = max((int(match[1]) + 1 for match in found), default=0)
-        while not destination.create(f"sample_{self._number}.pkl", body):
+        while not target.create(f"sample_{self._number}.pkl", body):
             self._number += 1
         self._number += 1
 
@@ -64,7 +64,7 @@ class SampleWriter:
             raise ConfigError(f"every is {every}; give 1 or more")
         if limit is not None and limit < 0:
             raise ConfigError(f"limit is {limit}; give 0 or more, or None for no limit")
-        self._folder = Folder(samples_directory(directory))
+        self._folder = DirectoryTarget(samples_directory(directory))
         self._every = every
         self._limit = math.inf if limit is None else limit
         self._sampler = Sampler()

@@ -4,7 +4,7 @@ from piton.store.base import Counters, Multipart, ObjectInfo, Store
 from piton.store.body import Body
 from piton.store.cancel import CancelledError, Scope
 from piton.store.directory import DirectoryStore
-from piton.store.location import open_store
+from piton.store.location import open_object, open_store
 from piton.store.probe import check_put_if_absent
 from piton.store.s3.credentials import Credentials
 from piton.store.s3.store import S3Store
@@ -21,5 +21,6 @@ __all__ = [
     "Scope",
     "Store",
     "check_put_if_absent",
+    "open_object",
     "open_store",
 ]

@@ -1,6 +1,7 @@
 """A store in a directory, on a local disk or a shared file system."""
 
 import io
+import logging
 import os
 import stat
 from collections import defaultdict
@@ -21,11 +22,17 @@ from piton.store.directory_files import (
     translating,
 )
 
+log = logging.getLogger(__name__)
+
 
 class DirectoryStore(Store):
-    """Each object is a plain file. It is fsynced, and then renamed or linked into place."""
+    """Each object is a plain file. It is fsynced, and then renamed or linked into place.
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    Listings enter a folder that is a link only with `follow_links`, which is for a user's own data.
+    """
+
+    def __init__(self, path: str | os.PathLike[str], *, follow_links: bool = False) -> None:
+        self._follow_links = follow_links
         self.url = os.path.abspath(path)
         self._root = Path(self.url)
 
@@ -115,7 +122,7 @@ class DirectoryStore(Store):
                 folder.rmdir()
                 folder = folder.parent
 
-    def _names(self, folder: str) -> Iterable[str]:
+    def _names(self, folder: str, start: str = "") -> Iterable[str]:
         """In the order of keys, which is why a folder is sorted with its slash."""
         path = self._root / folder
         with translating("list", path), suppress(FileNotFoundError):
@@ -125,16 +132,25 @@ class DirectoryStore(Store):
                 return sorted(
                     entry.name if entry.is_file() else entry.name + "/"
                     for entry in entries
-                    if not entry.name.startswith(STAGED)
-                    and (entry.is_file() or entry.is_dir(follow_symlinks=False))
+                    if entry.name.startswith(start)
+                    and not entry.name.startswith(STAGED)
+                    and (entry.is_file() or self._is_folder(entry))
                 )
         return []
 
+    def _is_folder(self, entry: os.DirEntry[str]) -> bool:
+        if not (self._follow_links and entry.is_symlink()):
+            return entry.is_dir(follow_symlinks=False)
+        if not os.path.exists(entry):
+            log.warning(
+                "%s is left out: it is a link to nothing; mount or restore its target", entry.path
+            )
+        # A link to a folder that we are already in would never end.
+        return entry.is_dir() and not any(above.samefile(entry) for above in Path(entry).parents)
+
     def _walk(self, folder: str, prefix: str, after: str) -> Iterator[ObjectInfo]:
-        for name in self._names(folder):
+        for name in self._names(folder, prefix[len(folder) :]):
             key = folder + name
-            if not key.startswith(prefix):
-                continue
             if name.endswith("/"):
                 if key > after or after.startswith(key):
                     yield from self._walk(key, prefix, after)

@@ -19,12 +19,14 @@ from piton.errors import (
     StoreError,
     UnfencedStoreError,
 )
+from piton.staging import move_into_place, sync
 from piton.store.base import Multipart
 from piton.store.body import Body
 from piton.store.probe import REMEDY
 
 STAGED = ".piton-tmp-"
 """Starts the name of a file that is still being written. Listings leave it out."""
+_NO_HARD_LINKS = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS)
 
 
 def staged_stem(path: Path) -> str:
@@ -38,7 +40,8 @@ def translating(action: str, path: Path) -> Iterator[None]:
     except OSError as error:
         denied = error.errno in (errno.EACCES, errno.EPERM, errno.EROFS)
         fault = ForbiddenError if denied else StoreError
-        raise fault(f"cannot {action} {path}: {error.strerror}") from error
+        remedy = "check its owner and its mode" if denied else "check the store's path and volume"
+        raise fault(f"cannot {action} {path}: {error.strerror}; {remedy}") from error
 
 
 @contextmanager
@@ -112,31 +115,21 @@ class StagedFile(Multipart):
         with translating("write", self._path):
             # The kernel's own stamps are too coarse to tell two quick versions apart by ETag.
             os.utime(self._staged, ns=(time.time_ns(),) * 2)
-            _sync(self._staged)
-            if if_absent:
-                self._link()
-            else:
-                self._staged.replace(self._path)
-            _sync(self._path.parent)
+            try:
+                move_into_place(self._staged, self._path, fsync=True, replace=not if_absent)
+            except FileExistsError:
+                raise AlreadyExistsError(f"{self._path} already exists") from None
+            except OSError as error:
+                if not if_absent or error.errno not in _NO_HARD_LINKS:
+                    raise
+                raise UnfencedStoreError(
+                    f"{self._path.parent} has no hard links, and so no put-if-absent; {REMEDY}"
+                ) from error
+            sync(self._path.parent)
 
     def abort(self) -> None:
         with suppress(OSError):
             self._staged.unlink()
-
-    def _link(self) -> None:
-        try:
-            os.link(self._staged, self._path)
-        except FileExistsError:
-            # NFS resends a link whose reply was lost, and then meets the first one.
-            if not self._staged.samefile(self._path):
-                raise AlreadyExistsError(f"{self._path} already exists") from None
-        except OSError as error:
-            if error.errno not in (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS):
-                raise
-            raise UnfencedStoreError(
-                f"{self._path.parent} has no hard links, and so no put-if-absent; {REMEDY}"
-            ) from error
-        self.abort()
 
 
 def _make_folder(folder: Path) -> None:
@@ -144,12 +137,4 @@ def _make_folder(folder: Path) -> None:
         _make_folder(folder.parent)
         with suppress(FileExistsError):
             folder.mkdir()
-        _sync(folder.parent)
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+        sync(folder.parent)

@@ -1,12 +1,13 @@
 """From a URL, or a job's settings, to a store."""
 
 import os
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from piton.store.base import Store
 from piton.store.directory import DirectoryStore
 from piton.store.s3.store import S3Store
-from piton.urls import Location, store_url
+from piton.urls import Location, split_url, store_url
 
 if TYPE_CHECKING:  # The settings need pydantic, which takes longer to import than all the rest.
     from piton.config import Storage
@@ -27,3 +28,23 @@ def open_store(location: "Location | Storage") -> Store:
         kms_key_id=location.kms_key_id,
         max_bytes_per_second=location.max_bytes_per_second,
     )
+
+
+def open_object(url: str) -> tuple[Store, str]:
+    """The bucket of `s3://bucket/key`, and the key."""
+    bucket, key = split_url(url)
+    return S3Store(f"s3://{bucket}"), key
+
+
+class StoreLocator:
+    """Finds the store and the key of any `s3://` URL or absolute path. It reuses its stores."""
+
+    def __init__(self, connect: Callable[[str], Store] = S3Store) -> None:
+        self._connect = connect
+        self._stores: dict[str, Store] = {"": DirectoryStore("/", follow_links=True)}
+
+    def locate(self, url: str) -> tuple[Store, str]:
+        bucket, key = ("", url[1:]) if url.startswith("/") else split_url(url)
+        if bucket not in self._stores:
+            self._stores[bucket] = self._connect(f"s3://{bucket}")
+        return self._stores[bucket], key

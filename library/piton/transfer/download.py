@@ -1,5 +1,6 @@
 """Reading one object, part by part, and checking what arrives."""
 
+import errno
 import os
 import threading
 from collections.abc import Generator, Iterator
@@ -18,6 +19,12 @@ from piton.transfer.workers import Task
 _READ_BYTES = 2**20
 
 Chunks = Generator[bytes, None, None]
+
+
+def cannot_write(path: Path, error: OSError) -> DiskError:
+    full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+    remedy = "free space on that volume, or enlarge it" if full else "check the path and its owner"
+    return DiskError(f"cannot write {path}: {error.strerror}; {remedy}")
 
 
 def read_part(store: Store, key: str, content: Content, index: int) -> Chunks:
@@ -52,7 +59,7 @@ def _read(
         raise fault(f"{store.url}/{key} is {how} than the {total} bytes that it should have")
 
 
-class Receiving:
+class ObjectDownload:
     def __init__(self, store: Store, download: Download, expected: Content | ObjectInfo) -> None:
         self._store, self._key, self._path = store, download.key, download.path
         self._expected = expected
@@ -95,7 +102,7 @@ class Receiving:
             finally:
                 os.close(descriptor)
         except OSError as error:
-            raise DiskError(f"cannot write {path}: {error.strerror}") from error
+            raise cannot_write(path, error) from error
 
     def _open(self, path: Path) -> int:
         with self._lock:

@@ -1,6 +1,7 @@
 """How much to do at once, within the container's limits."""
 
 import os
+import resource
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +11,8 @@ _MAX_LOOPS = 8
 _CGROUP = Path("/sys/fs/cgroup")
 _MEMORY_PER_REQUEST = 4 * 2**20
 """Several times what a request uses, which leaves the rest of the limit to the process."""
+_ADDRESS_SPACE_PER_THREAD = 256 * 2**20
+"""For `ulimit -v`. A thread reserves 72 MiB for its stack and its heap, and the rest is spare."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,11 +37,10 @@ def default_concurrency(cgroup: Path = _CGROUP) -> Concurrency:
     cores, most = usable_cores(cgroup), MAX_REQUESTS
     for limit in _numbers(cgroup, "memory.max") or _numbers(cgroup, "memory/memory.limit_in_bytes"):
         most = min(most, limit // _MEMORY_PER_REQUEST)
-    return Concurrency(
-        requests=max(4, min(most, round(32 * cores))),
-        streams=max(2, min(most, round(8 * cores))),
-        loops=max(2, min(_MAX_LOOPS, round(cores))),
-    )
+    requests, streams = max(4, min(most, round(32 * cores))), max(2, min(most, round(8 * cores)))
+    if (address_space := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
+        requests = max(1, min(requests, address_space // _ADDRESS_SPACE_PER_THREAD))
+    return Concurrency(requests, min(requests, streams), max(2, min(_MAX_LOOPS, round(cores))))
 
 
 def _numbers(cgroup: Path, *names: str) -> list[int]:

@@ -89,7 +89,9 @@ class LocalFile:
         except (FileNotFoundError, NotADirectoryError):
             raise ChangedError(f"{self.path} vanished before it was read") from None
         except OSError as error:
-            raise DiskError(f"cannot read {self.path}: {error.strerror}") from error
+            raise DiskError(
+                f"cannot read {self.path}: {error.strerror}; check its owner and its mode"
+            ) from error
 
 
 def _version(status: os.stat_result) -> tuple[int, int, int]:

@@ -1,21 +1,19 @@
 """Moving files in and out of a store: in parallel, verified, and in bounded memory."""
 
-import os
-import secrets
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from piton.errors import ChangedError, DiskError
+from piton.staging import staged_file
 from piton.store.base import Multipart, ObjectInfo, Store
 from piton.store.cancel import Scope
 from piton.transfer.content import PART_SIZE, Content, Download, Stored, Upload, part_sizes
-from piton.transfer.download import Receiving
+from piton.transfer.download import ObjectDownload, cannot_write
 from piton.transfer.limits import default_concurrency
 from piton.transfer.local_file import LocalFile
-from piton.transfer.upload import Sending, SendingFile, SendingObject
+from piton.transfer.upload import FileUpload, ObjectCopy, ObjectWrite
 from piton.transfer.workers import Task, Workers
 
 _ABORT_SECONDS = 10.0
@@ -44,20 +42,20 @@ class Transfer:
 
     def upload(self, uploads: Iterable[Upload]) -> list[Content]:
         """Raise ChangedError if a file changes or vanishes, and DiskError if it is unreadable."""
-        files = [SendingFile(self.store, upload, self._part_size) for upload in uploads]
+        files = [FileUpload(self.store, upload, self._part_size) for upload in uploads]
         self._send(files)
         return [file.content() for file in files]
 
     def copy(self, source: Store, pairs: Iterable[tuple[Stored, str]]) -> None:
         """Copy objects to keys of this store: inside the server if it can, else verified."""
-        self._send([SendingObject(self.store, key, source, stored) for stored, key in pairs])
+        self._send([ObjectCopy(self.store, key, source, stored) for stored, key in pairs])
 
     def download(self, downloads: Iterable[Download]) -> None:
         """Nothing is fsynced. After a power cut, trust a file only if it still `matches`."""
         downloads = list(downloads)
         infos = self._stat(each.key for each in downloads if not (each.content or each.info))
         objects = (
-            Receiving(self.store, each, each.content or each.info or infos[each.key])
+            ObjectDownload(self.store, each, each.content or each.info or infos[each.key])
             for each in downloads
         )
         # A file takes one write at a time, so the streams are spread over the files.
@@ -67,18 +65,11 @@ class Transfer:
 
     def fetch(self, key: str, path: Path) -> None:
         """One object, which gets its name only when it is complete and on disk."""
-        path = Path(path)
-        staged = path.with_name(f".piton-tmp-{secrets.token_hex(8)}")
         try:
-            self.download([Download(key, staged)])
-            with staged.open("rb") as file:
-                os.fsync(file.fileno())
-            staged.replace(path)
+            with staged_file(Path(path), fsync=True) as staged:
+                self.download([Download(key, staged)])
         except OSError as error:
-            raise DiskError(f"cannot write {path}: {error.strerror}") from error
-        finally:
-            with suppress(OSError):
-                staged.unlink()
+            raise cannot_write(path, error) from error
 
     def matches(self, path: Path, content: Content) -> bool:
         """Whether a local file has this content. A missing or unreadable one does not."""
@@ -103,7 +94,7 @@ class Transfer:
         """Calls in flight, and all later ones, raise CancelledError. Safe in a signal handler."""
         self._workers.scope.cancel()
 
-    def _send(self, objects: Sequence[Sending]) -> None:
+    def _send(self, objects: Sequence[ObjectWrite]) -> None:
         try:
             tasks = (task for each in objects for task in each.tasks())
             self._workers.run(tasks, on_loops=self.store.uses_event_loop)

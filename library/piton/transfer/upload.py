@@ -17,7 +17,7 @@ _WORTH_COPYING = 64 * 1024
 """Below this, sending the bytes is quicker than the two requests of a copy."""
 
 
-class Sending(ABC):
+class ObjectWrite(ABC):
     """The task that finishes the last part completes the object."""
 
     def __init__(self, store: Store, key: str, size: int, part_size: int) -> None:
@@ -86,7 +86,7 @@ class Sending(ABC):
             return self._original
 
 
-class SendingFile(Sending):
+class FileUpload(ObjectWrite):
     def __init__(self, store: Store, upload: Upload, smallest_part: int) -> None:
         self._file, self._previous = LocalFile(upload.path), upload.previous
         self._inspect, size = upload.inspect, self._file.size
@@ -117,7 +117,7 @@ class SendingFile(Sending):
         )
 
 
-class SendingObject(Sending):
+class ObjectCopy(ObjectWrite):
     def __init__(self, store: Store, key: str, source: Store, stored: Stored) -> None:
         super().__init__(store, key, stored.content.size, stored.content.part_size)
         self._source, self._stored = source, stored

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from piton import tf_state
+from piton.coach_protocol import tf_state
 from piton.config.layout import PointerFile, Rules
 from piton_sidecar.layouts import names
 from piton_sidecar.layouts.grouping import Groups, may_point

@@ -2,8 +2,8 @@
 
 from contextlib import suppress
 
+from piton.coach_protocol.publisher import Publisher
 from piton.errors import NotFoundError, PitonError
-from piton.publish import Publisher
 from piton.run import Writer, load_files
 from piton.store import Store
 from piton_sidecar.engine.chores import Chore

@@ -5,15 +5,15 @@ import os
 from enum import Enum
 from typing import Any, Literal
 
+from piton.coach_protocol import records
 from piton.errors import ConfigError
-from piton.exchange import ledger
 from piton.store import Credentials, S3Store
 
 
 class SyncFiles(Enum):
-    FINISHED = ledger.FINISHED
-    LOCKFILE = ledger.LOCK
-    TRAINER_READY = ledger.READY
+    FINISHED = records.FINISHED
+    LOCKFILE = records.LOCK
+    TRAINER_READY = records.READY
 
 
 class DataStoreParameters:
@@ -48,7 +48,7 @@ class S3DataStoreParameters(DataStoreParameters):
         self.bucket_name = bucket_name
         self.checkpoint_dir = checkpoint_dir
         self.expt_dir = expt_dir
-        self.lock_file = ledger.LOCK
+        self.lock_file = records.LOCK
         self.prefix = prefix
         self.region = region
         self.kms_key_id = kms_key_id
@@ -62,7 +62,7 @@ def url_of(params: S3DataStoreParameters) -> str:
 
 def store_of(params: S3DataStoreParameters, credentials: Any) -> S3Store:
     if not params.bucket_name:
-        raise ConfigError("the data store's bucket_name is not set")
+        raise ConfigError("the data store's bucket_name is not set; give it in the parameters")
     endpoint = (params.end_point or "").strip() or None
     return S3Store(
         url_of(params),

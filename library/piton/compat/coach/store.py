@@ -10,13 +10,14 @@ from typing import Any
 
 import xxhash
 
+from piton.coach_protocol import local_pointers, pointers
+from piton.coach_protocol.loader import CheckpointLoader, Outcome
+from piton.coach_protocol.monitor import WriterState
+from piton.coach_protocol.records import DEFAULT_LEASE, FINISHED, READY
+from piton.coach_protocol.saver import CheckpointSaver
+from piton.coach_protocol.writer import PrefixWriter
 from piton.compat.coach import parameters, waiting
 from piton.errors import ConfigError, NotFoundError
-from piton.exchange import local, pointers
-from piton.exchange.ledger import DEFAULT_LEASE, FINISHED, READY, WriterState
-from piton.exchange.receiver import Outcome, Receiver
-from piton.exchange.saver import Saver
-from piton.exchange.sender import Sender
 from piton.store import Store
 
 _PROCESS = secrets.token_hex(8)
@@ -56,7 +57,7 @@ class S3DataStore:
         self._credentials = parameters.credentials_of(params)
         self._timeout = timeout
         self._lease = lease
-        self._sender: Sender | None = None
+        self._writer: PrefixWriter | None = None
         self._outcome: Outcome = "empty"
         self._policy: tuple[int, str] = (0, "")
 
@@ -76,24 +77,30 @@ class S3DataStore:
 
     def export_deepracer_model(self) -> None:
         """Save, with a `deepracer_checkpoints.json` that names this checkpoint best and last."""
-        name = local.current(self._directory)
+        name = local_pointers.current(self._directory)
         if not (name and pointers.parse(name)):
-            raise NotFoundError(f"{self._directory} points to no checkpoint like 1_Step-9.ckpt")
+            raise NotFoundError(
+                f"{self._directory} points to no checkpoint like 1_Step-9.ckpt; "
+                "save one before exporting"
+            )
         self._saver().save(self._directory, export=True)
 
     def setup_checkpoint_dir(self, crd: str | None = None) -> None:
         """Start a run: clear the markers, and save the checkpoint in `crd`, if given."""
-        if crd and local.current(Path(crd).absolute()) is None:
-            raise NotFoundError(f"{crd} has none of the pointers {', '.join(pointers.NAMES)}")
-        sender = Sender(self._store, secrets.token_hex(16), lease=self._lease)
+        if crd and local_pointers.current(Path(crd).absolute()) is None:
+            raise NotFoundError(
+                f"{crd} has none of the pointers {', '.join(pointers.NAMES)}; "
+                "give a checkpoint directory"
+            )
+        writer = PrefixWriter(self._store, secrets.token_hex(16), lease=self._lease)
         self.close()
-        with closing(sender):
+        with closing(writer):
             if crd:
-                Saver(self._store, sender).save(Path(crd).absolute(), markers=False)
+                CheckpointSaver(self._store, writer).save(Path(crd).absolute(), markers=False)
             else:
-                with sender.locked():
+                with writer.locked():
                     for marker in (FINISHED, READY):
-                        sender.mark(marker, False)
+                        writer.set_marker(marker, False)
 
     def signal_ready(self) -> None:
         self._announce(READY)
@@ -146,13 +153,13 @@ class S3DataStore:
 
     def writer_state(self) -> WriterState:
         """`silent` shows once two calls, a lease apart, have seen the same heartbeat."""
-        return self._receiver.onlooker.writer()
+        return self._loader.monitor.writer()
 
     def close(self) -> None:
         """Stop the heartbeat, and tell readers that this writer stopped without finishing."""
-        if sender := self._sender:
-            self._sender = None
-            sender.close()
+        if writer := self._writer:
+            self._writer = None
+            writer.close()
 
     def __enter__(self) -> "S3DataStore":
         return self
@@ -160,7 +167,7 @@ class S3DataStore:
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         try:
             with closing(self):
-                if self._sender and error is None:
+                if self._writer and error is None:
                     self.flush_finished()
         except Exception as second:
             if error is None:
@@ -172,23 +179,25 @@ class S3DataStore:
         return parameters.store_of(self.params, self._credentials)
 
     @cached_property
-    def _receiver(self) -> Receiver:
-        return Receiver(self._store, self._lease)
+    def _loader(self) -> CheckpointLoader:
+        return CheckpointLoader(self._store, self._lease)
 
     @property
     def _directory(self) -> Path:
         if not self.params.checkpoint_dir:
-            raise ConfigError("the data store's checkpoint_dir is not set")
+            raise ConfigError(
+                "the data store's checkpoint_dir is not set; give it in the parameters"
+            )
         return Path(os.path.abspath(self.params.checkpoint_dir))
 
-    def _saver(self) -> Saver:
-        if self._sender is None:
+    def _saver(self) -> CheckpointSaver:
+        if self._writer is None:
             # Coach may make a new store for every save, and these are one writer.
             identity = os.fsencode(f"{_PROCESS} {os.getpid()} {self._directory}")
-            self._sender = Sender(
+            self._writer = PrefixWriter(
                 self._store, xxhash.xxh3_128_hexdigest(identity), lease=self._lease
             )
-        return Saver(self._store, self._sender)
+        return CheckpointSaver(self._store, self._writer)
 
     def _announce(self, marker: str) -> None:
         self._directory.mkdir(parents=True, exist_ok=True)
@@ -197,13 +206,13 @@ class S3DataStore:
 
     def _current(self) -> tuple[int, str]:
         """The last checkpoint loaded. One whose name has no number counts as -1."""
-        name = self._receiver.loaded or ""
+        name = self._loader.loaded or ""
         parsed = pointers.parse(name)
         return parsed.number if parsed else -1, name
 
     def _load_until(self, done: Callable[[], bool], seconds: float, goal: str) -> None:
         def attempt() -> bool:
-            self._outcome = self._receiver.fetch(self._directory)
+            self._outcome = self._loader.fetch(self._directory)
             return self._outcome in ("loaded", "empty") and done()
 
         def state() -> str:

@@ -5,15 +5,17 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from piton.coach_protocol import local_pointers
+from piton.coach_protocol.records import FINISHED, READY
 from piton.compat.coach import waiting
 from piton.compat.coach.store import S3DataStore
-from piton.exchange import local
-from piton.exchange.ledger import FINISHED, READY
 
 
 def wait_for_checkpoint(checkpoint_dir: str, data_store: Any = None, timeout: float = 10) -> None:
     directory = Path(os.path.abspath(checkpoint_dir))
-    _wait(lambda: local.current(directory) is not None, data_store, timeout, "a checkpoint")
+    _wait(
+        lambda: local_pointers.current(directory) is not None, data_store, timeout, "a checkpoint"
+    )
 
 
 def wait_for_trainer_ready(

@@ -7,10 +7,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from piton.compat.s3dataset.handler import Handler
-from piton.data.dataset.archives import Archive, Unit, is_archive
-from piton.data.dataset.base import IterableDataset, MapDataset
-from piton.data.dataset.index import Counter
-from piton.data.dataset.place import ProcessGroup, Shared, check_rank, loader_worker
+from piton.data.dataset.archives import Archive, SampleUnit, is_archive
+from piton.data.dataset.index import SampleCounter
+from piton.data.dataset.torch_base import IterableDataset, MapDataset
+from piton.data.dataset.workers import ProcessGroup, SharedNumber, check_rank, loader_worker
 from piton.errors import ConfigError
 
 log = logging.getLogger("piton.data")
@@ -85,13 +85,13 @@ class S3IterableDataset(S3BaseClass, IterableDataset):
         world_size: int | None = None,
     ) -> None:
         self._given_rank, self._group = check_rank(rank, world_size), ProcessGroup()
-        self._epoch = Shared()
+        self._epoch = SharedNumber()
         self.shuffle_urls = shuffle_urls
         self._seed, self._equal = seed, equal
-        self._unit: Unit = "member" if expand else "object"
+        self._unit: SampleUnit = "member" if expand else "object"
         super().__init__(urls_list)
         stores = self.handler.stores
-        self._counter = Counter(stores, stores.read, index, lenient=False)
+        self._counter = SampleCounter(stores, stores.read, index, lenient=False)
         if index is not None:
             self._urls_list = [url for url in self._urls_list if url != index]
         if equal and self.dist:
@@ -114,7 +114,7 @@ class S3IterableDataset(S3BaseClass, IterableDataset):
     @epoch.setter
     def epoch(self, epoch: int) -> None:
         if "_epoch" not in vars(self):  # A subclass may set it before it calls __init__.
-            self._epoch = Shared()
+            self._epoch = SharedNumber()
         self._epoch.set(epoch)
 
     def set_epoch(self, epoch: int) -> None:

@@ -1,14 +1,12 @@
 """The plugin's connection: its environment variables, its URL rules and its exceptions."""
 
-import os
-import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
 
-from piton.data.dataset.readahead import BlobFile, Limits, ReadAhead
-from piton.data.dataset.sources import Blob, Stores
+from piton.data.dataset.readahead import ObjectFile, ReadAhead, ReadAheadLimits
+from piton.data.dataset.sources import ObjectSources, ObjectVersion
 from piton.errors import (
     ChangedError,
     ConfigError,
@@ -19,6 +17,8 @@ from piton.errors import (
     UnavailableError,
 )
 from piton.store import S3Store, Store
+from piton.store.environment import variable
+from piton.urls import split_url
 
 
 # Callers catch the plugin's built-in exceptions, and can still tell the causes apart.
@@ -46,16 +46,16 @@ _AS_VALUE_ERROR: dict[type, type[StoreError]] = {
     ForbiddenError: _Forbidden,
     UnavailableError: _Unavailable,
 }
-_offered: ContextVar[BlobFile | None] = ContextVar("offered", default=None)
+_offered: ContextVar[ObjectFile | None] = ContextVar("offered", default=None)
 
 
 class Handler:
     """Reads objects by their URL. It connects on first use, in each process for itself."""
 
     def __init__(self) -> None:
-        self.stores = Stores(_connect)
+        self.stores = ObjectSources(_connect)
         self._limits = _limits()
-        self._known: dict[str, Blob] = {}
+        self._known: dict[str, ObjectVersion] = {}
 
     def file_exists(self, url: str) -> bool:
         with _as_value_errors():
@@ -86,13 +86,13 @@ class Handler:
             resolved += found
         return resolved
 
-    def blob(self, url: str) -> Blob:
+    def blob(self, url: str) -> ObjectVersion:
         known = self._known.get(url)
         # Reading an empty object takes no request, which would show that it was replaced.
         return known if known and known.size else self._stat(url)
 
     @contextmanager
-    def open(self, url: str) -> Iterator[BlobFile]:
+    def open(self, url: str) -> Iterator[ObjectFile]:
         """The object as it is now, and all of it from that one version."""
         offered = _offered.get()
         if offered is not None and offered.blob.url == url:
@@ -112,7 +112,7 @@ class Handler:
         The file is handed over out of band, since the methods in between are the user's to
         override, and take only a URL or an index.
         """
-        spans = ((self._known.get(url) or Blob(url, 0, ""), 0) for url in urls)
+        spans = ((self._known.get(url) or ObjectVersion(url, 0, ""), 0) for url in urls)
         with ReadAhead(self.stores.read, spans, self._limits) as files:
             for file in files:
                 _offered.set(file)
@@ -126,14 +126,14 @@ class Handler:
         return _offered.get() is None
 
     @contextmanager
-    def _file(self, blob: Blob, offered: BlobFile | None) -> Iterator[BlobFile]:
+    def _file(self, blob: ObjectVersion, offered: ObjectFile | None) -> Iterator[ObjectFile]:
         if offered is not None and offered.blob == blob:
             yield offered
             return
         with ReadAhead(self.stores.read, [(blob, 0)], self._limits) as files:
             yield next(iter(files))
 
-    def _stat(self, url: str) -> Blob:
+    def _stat(self, url: str) -> ObjectVersion:
         with _as_value_errors():
             blob = self.stores.stat(_checked(url))
         if blob is None:
@@ -156,7 +156,7 @@ def list_files(url: str) -> list[str]:
     return Handler().list_files(url)
 
 
-def _is_replaced(file: BlobFile) -> bool:
+def _is_replaced(file: ObjectFile) -> bool:
     """Whether the object is newer than its listing, which shows at the first byte."""
     try:
         file.read(1)
@@ -167,8 +167,7 @@ def _is_replaced(file: BlobFile) -> bool:
 
 
 def _checked(url: str) -> str:
-    if not (isinstance(url, str) and re.match(r"s3://[^/]", url)):
-        raise ConfigError(f"{url!r} is not a URL of the form s3://bucket/key")
+    split_url(url)
     return url
 
 
@@ -182,34 +181,30 @@ def _as_value_errors() -> Iterator[None]:
         raise _AS_VALUE_ERROR.get(type(error), _Failed)(str(error)) from error
 
 
-def _variable(name: str) -> str:
-    return os.environ.get(name, "").strip()
-
-
 def _is_off(name: str) -> bool:
-    return _variable(name).startswith("0")
+    return (variable(name) or "").startswith("0")
 
 
-def _limits() -> Limits:
-    limits = Limits()
-    if size := _variable("S3_BUFFER_SIZE"):
+def _limits() -> ReadAheadLimits:
+    limits = ReadAheadLimits()
+    if size := variable("S3_BUFFER_SIZE"):
         if not size.isdecimal() or int(size) == 0:
             raise ConfigError(f"S3_BUFFER_SIZE is {size!r}; give a number of bytes")
         limits = replace(limits, block=int(size))
-    if _variable("S3_DISABLE_MULTI_PART_DOWNLOAD") == "ON":
+    if variable("S3_DISABLE_MULTI_PART_DOWNLOAD") == "ON":
         limits = replace(limits, requests=1)
     return limits
 
 
 def _connect(bucket: str) -> Store:
-    endpoint = _variable("S3_ENDPOINT_URL")
+    endpoint = variable("S3_ENDPOINT_URL")
     if endpoint and "://" not in endpoint:
         endpoint = ("http://" if _is_off("S3_USE_HTTPS") else "https://") + endpoint
-    proxy, port = _variable("S3_PROXY_HOST"), _variable("S3_PROXY_PORT")
+    proxy, port = variable("S3_PROXY_HOST"), variable("S3_PROXY_PORT")
     return S3Store(
         bucket,
         endpoint=endpoint or None,
-        region=_variable("AWS_REGION") or "us-west-2",
+        region=variable("AWS_REGION") or "us-west-2",
         addressing="path",
         verify=not _is_off("S3_VERIFY_SSL"),
         proxy=(f"{proxy}:{port}" if port else proxy) if proxy else None,

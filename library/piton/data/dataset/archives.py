@@ -7,12 +7,12 @@ import zipfile
 from collections.abc import Iterator
 from typing import IO, Any, Literal, cast
 
-from piton.data.dataset.readahead import BlobFile
+from piton.data.dataset.readahead import ObjectFile
 from piton.data.dataset.tar import MALFORMED, MAX_MEMBER, Readable, TarReader, damaged
 from piton.errors import DamagedError
 
 Sample = dict[str, Any]
-Unit = Literal["group", "member", "object"]
+SampleUnit = Literal["group", "member", "object"]
 
 METADATA = r"__[^/]*__($|/)"
 _is_metadata = re.compile(METADATA).match
@@ -71,14 +71,14 @@ class ZipReader:
             raise ValueError(f"its directory has {found} of {stated} entries")
 
     def _expect_order(self, in_order: bool) -> None:
-        if isinstance(self._file, BlobFile):
+        if isinstance(self._file, ObjectFile):
             self._file.in_order = in_order
 
 
 class Archive:
     """The members of a tar or a zip that are data, not metadata."""
 
-    def __init__(self, file: BlobFile) -> None:
+    def __init__(self, file: ObjectFile) -> None:
         url = file.blob.url
         self._is_tar = is_tar(url)
         self.starts_midway = self._is_tar and file.tell() > 0
@@ -101,7 +101,7 @@ def split_name(name: str) -> tuple[str, str] | None:
 
 
 def samples(
-    file: BlobFile, unit: Unit, first: int
+    file: ObjectFile, unit: SampleUnit, first: int
 ) -> Iterator[tuple[Sample | DamagedError, int | None]]:
     """The samples from number `first` on, each with the next one's offset, or None at the end.
 

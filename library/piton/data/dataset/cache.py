@@ -4,15 +4,15 @@ import fcntl
 import logging
 import os
 import shutil
-import tempfile
 from contextlib import suppress
 from pathlib import Path
 
 from xxhash import xxh3_128_digest, xxh3_128_hexdigest
 
 from piton.data.dataset.readahead import Fetch
-from piton.data.dataset.sources import Blob
+from piton.data.dataset.sources import ObjectVersion
 from piton.errors import DiskError
+from piton.staging import staged_file
 
 log = logging.getLogger("piton.data")
 
@@ -20,7 +20,7 @@ _DIGEST_BYTES = 16
 _DISK_BLOCK = 4096
 
 
-class Cache:
+class BlockCache:
     """Keeps what it has once it is full.
 
     An epoch reads everything once, so evicting the oldest block would evict each one just
@@ -37,7 +37,7 @@ class Cache:
                 f"cannot make the cache {directory}: {error.strerror}; give a writable directory"
             ) from error
 
-    def __call__(self, blob: Blob, start: int, into: memoryview) -> None:
+    def __call__(self, blob: ObjectVersion, start: int, into: memoryview) -> None:
         name = xxh3_128_hexdigest(ascii((*blob, start, len(into))).encode())
         path = self._directory / name[:2] / name[2:]
         with suppress(OSError), path.open("rb") as file:
@@ -57,33 +57,34 @@ class Cache:
         if not self._reserve(-(-(len(data) + _DIGEST_BYTES) // _DISK_BLOCK) * _DISK_BLOCK):
             self._stop("it is full")
             return
-        descriptor, partial = tempfile.mkstemp(dir=path.parent, suffix=".partial")
-        try:
-            with open(descriptor, "wb") as file:
+        with staged_file(path) as staged:
+            staged.touch(0o600)  # The data may be private, and the directory shared.
+            with staged.open("wb") as file:
                 file.writelines((xxh3_128_digest(data), data))
-            os.replace(partial, path)
-        finally:
-            Path(partial).unlink(missing_ok=True)
 
     def _reserve(self, size: int) -> bool:
-        tally = os.open(self._directory / "used", os.O_RDWR | os.O_CREAT, 0o666)
+        usage = os.open(self._directory / "used", os.O_RDWR | os.O_CREAT, 0o666)
         try:
-            fcntl.flock(tally, fcntl.LOCK_EX)
-            used = int.from_bytes(os.pread(tally, 8, 0)) + size
+            fcntl.flock(usage, fcntl.LOCK_EX)
+            used = int.from_bytes(os.pread(usage, 8, 0)) + size
             if self._limit is None:
                 disk = shutil.disk_usage(self._directory)
                 fits = disk.free - size >= disk.total // 10  # Room for the trainer's checkpoints.
             else:
                 fits = used <= self._limit
             if fits:
-                os.pwrite(tally, used.to_bytes(8), 0)
+                os.pwrite(usage, used.to_bytes(8), 0)
             return fits
         finally:
             # Closing would not unlock while a process forked just now shares the descriptor.
-            fcntl.flock(tally, fcntl.LOCK_UN)
-            os.close(tally)
+            fcntl.flock(usage, fcntl.LOCK_UN)
+            os.close(usage)
 
     def _stop(self, cause: str | None) -> None:
         if self._filling:
             self._filling = False
-            log.warning("the cache %s takes no more: %s", self._directory, cause)
+            log.warning(
+                "the cache %s takes no more blocks, so the rest is read from its source: %s",
+                self._directory,
+                cause,
+            )

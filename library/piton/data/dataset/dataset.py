@@ -9,25 +9,25 @@ from typing import Any, Literal, get_args
 
 from xxhash import xxh3_128
 
-from piton.data.dataset.archives import Sample, Unit, is_archive
-from piton.data.dataset.base import IterableDataset
-from piton.data.dataset.cache import Cache
-from piton.data.dataset.index import Counter
-from piton.data.dataset.place import (
-    Place,
+from piton.data.dataset.archives import Sample, SampleUnit, is_archive
+from piton.data.dataset.cache import BlockCache
+from piton.data.dataset.index import SampleCounter
+from piton.data.dataset.plan import SampleRange, length, permutation, split_objects, split_samples
+from piton.data.dataset.progress import EpochProgress
+from piton.data.dataset.readahead import MIB, Fetch, ReadAheadLimits
+from piton.data.dataset.sample_reader import SampleReader
+from piton.data.dataset.sources import ObjectSources, resolve
+from piton.data.dataset.torch_base import IterableDataset
+from piton.data.dataset.workers import (
     ProcessGroup,
-    Shared,
+    SharedNumber,
+    WorkerId,
     check_rank,
     launcher_rank,
     loader_worker,
 )
-from piton.data.dataset.plan import Piece, cut_samples, deal_objects, length, permutation
-from piton.data.dataset.progress import Progress
-from piton.data.dataset.readahead import MIB, Fetch, Limits
-from piton.data.dataset.sources import Stores, absolute, resolve
-from piton.data.dataset.walk import Reader
 from piton.errors import ConfigError, DamagedError
-from piton.urls import Location
+from piton.urls import Location, absolute
 
 log = logging.getLogger("piton.data")
 
@@ -53,6 +53,7 @@ class Dataset(IterableDataset):
         cache, cache_size: A directory that keeps what was read, and its limit in bytes.
         read_ahead: Bytes that each worker fetches before they are needed.
         endpoint: The S3 server. By default AWS_ENDPOINT_URL, or else AWS.
+        shell_glob: Keep `*` within one folder, and let `**/` stand for any number of folders.
     """
 
     def __init__(
@@ -60,7 +61,7 @@ class Dataset(IterableDataset):
         sources: Location | Iterable[Location],
         *,
         transform: Callable[[Sample], Any] | None = None,
-        unit: Unit = "group",
+        unit: SampleUnit = "group",
         shuffle: bool = False,
         shuffle_buffer: int = 1000,
         seed: int = 0,
@@ -73,8 +74,9 @@ class Dataset(IterableDataset):
         cache_size: int | None = None,
         read_ahead: int = 32 * MIB,
         endpoint: str | None = None,
+        shell_glob: bool = False,
     ) -> None:
-        _check_choice("unit", unit, get_args(Unit))
+        _check_choice("unit", unit, get_args(SampleUnit))
         _check_choice("on_error", on_error, ("raise", "skip"))
         _check_choice("shuffle", shuffle, (False, True))
         _check_number("shuffle_buffer", shuffle_buffer, 0)
@@ -84,15 +86,16 @@ class Dataset(IterableDataset):
             _check_number("cache_size", cache_size, 0)
         self._given_rank, self._group = check_rank(rank, world_size), ProcessGroup()
 
-        stores = Stores.at(endpoint)
+        stores = ObjectSources.at(endpoint)
         fetch: Fetch = stores.read
         if cache is not None:
-            fetch = Cache(fetch, Path(cache).expanduser().absolute(), cache_size)
+            fetch = BlockCache(fetch, Path(cache).expanduser().absolute(), cache_size)
         index_url = None if index is None else absolute(index)
-        self._counter = Counter(stores, fetch, index_url, lenient=on_error == "skip")
-        self._blobs = [blob for blob in resolve(stores, sources) if blob.url != index_url]
-        limits = Limits(read_ahead, share_a_thread=cache is None)
-        self._reader = Reader(self._blobs, fetch, limits, unit, on_error == "skip")
+        self._counter = SampleCounter(stores, fetch, index_url, lenient=on_error == "skip")
+        found = resolve(stores, sources, shell_glob=shell_glob)
+        self._blobs = [blob for blob in found if blob.url != index_url]
+        limits = ReadAheadLimits(read_ahead, share_a_thread=cache is None)
+        self._reader = SampleReader(self._blobs, fetch, limits, unit, on_error == "skip")
 
         self._transform, self._equal, self._indexed = transform, equal, index is not None
         self._shuffle, self._seed = shuffle, seed
@@ -100,9 +103,9 @@ class Dataset(IterableDataset):
         expands = unit != "object" and any(is_archive(blob.url) for blob in self._blobs)
         self._window = shuffle_buffer if shuffle and expands else 0
         self._digest = self._describe()
-        self._epoch, self._read_by_workers = Shared(), Shared()
-        self._loaded: Progress | None = None
-        self._progress: Progress | None = None
+        self._epoch, self._read_by_workers = SharedNumber(), SharedNumber()
+        self._loaded: EpochProgress | None = None
+        self._progress: EpochProgress | None = None
         self._counts(self._place())  # Now if the ranks are known, not in each worker each epoch.
 
     @property
@@ -134,7 +137,7 @@ class Dataset(IterableDataset):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass yield the rest of the saved epoch."""
-        loaded = Progress.load(state)
+        loaded = EpochProgress.load(state)
         if loaded.dataset != self._digest:
             raise ConfigError(
                 "the state was saved with other objects, or another unit, shuffle, shuffle_buffer, "
@@ -150,9 +153,9 @@ class Dataset(IterableDataset):
         counts = self._counts(place)
         order = self._order(progress.epoch)
         if counts is None:
-            pieces = deal_objects(order, place)
+            pieces = split_objects(order, place)
         else:
-            pieces = cut_samples(order, counts, place, equal=self._equal)
+            pieces = split_samples(order, counts, place, equal=self._equal)
         quota = sum(map(length, pieces)) if self._equal and place.world_size > 1 else None
         if progress.place != place:
             progress = self._borrow(progress, place, pieces, in_step=quota is not None)
@@ -160,7 +163,9 @@ class Dataset(IterableDataset):
         self._read_by_workers.report(place.workers > 0)
         return self._walk(pieces, progress, quota)
 
-    def _walk(self, pieces: list[Piece], progress: Progress, quota: int | None) -> Iterator[Any]:
+    def _walk(
+        self, pieces: list[SampleRange], progress: EpochProgress, quota: int | None
+    ) -> Iterator[Any]:
         if not progress.lap:
             yield from self._lap(pieces, progress, None)
             if pieces and not progress.yielded:
@@ -172,7 +177,7 @@ class Dataset(IterableDataset):
                 progress.start_lap()
             before, whole = progress.yielded, progress.next == (0, 0, 0)
             order = permutation(len(self._blobs), self._seed, progress.epoch, progress.place)
-            yield from self._lap([Piece(blob) for blob in order], progress, quota)
+            yield from self._lap([SampleRange(blob) for blob in order], progress, quota)
             if whole and progress.yielded == before:
                 raise DamagedError(
                     f"no sample of {self._blobs[0].url} or of the objects with it is usable; "
@@ -180,7 +185,9 @@ class Dataset(IterableDataset):
                 )
             progress.start_lap()
 
-    def _lap(self, pieces: list[Piece], progress: Progress, quota: int | None) -> Iterator[Any]:
+    def _lap(
+        self, pieces: list[SampleRange], progress: EpochProgress, quota: int | None
+    ) -> Iterator[Any]:
         if self._window:
             seed = (self._seed, progress.epoch, progress.place)
             samples = self._reader.shuffled(pieces, progress, self._window, seed)
@@ -208,27 +215,27 @@ class Dataset(IterableDataset):
             log.warning("skipping sample %r of %s: %r", key, url, error)
             return None
 
-    def _place(self) -> Place:
+    def _place(self) -> WorkerId:
         rank = self._given_rank or self._group.rank() or launcher_rank() or (0, 1)
-        return Place(*rank, *loader_worker())
+        return WorkerId(*rank, *loader_worker())
 
-    def _start(self, place: Place) -> Progress:
-        return Progress(self._digest, place[:], self.epoch)
+    def _start(self, place: WorkerId) -> EpochProgress:
+        return EpochProgress(self._digest, place[:], self.epoch)
 
     def _order(self, epoch: int) -> Sequence[int]:
         size = len(self._blobs)
         return permutation(size, self._seed, epoch) if self._shuffle else range(size)
 
-    def _counts(self, place: Place) -> list[int] | None:
+    def _counts(self, place: WorkerId) -> list[int] | None:
         if self._indexed or (self._equal and place.world_size > 1):
             return self._counter.counts(self._blobs, self._reader.unit, limited=True)
         return None
 
     def _borrow(
-        self, progress: Progress, place: Place, pieces: list[Piece], *, in_step: bool
-    ) -> Progress:
+        self, progress: EpochProgress, place: WorkerId, pieces: list[SampleRange], *, in_step: bool
+    ) -> EpochProgress:
         """Equal ranks move in step, so the state of one tells where each of the others was."""
-        saved = Place(*progress.place)
+        saved = WorkerId(*progress.place)
         if not in_step or saved._replace(rank=place.rank) != place:
             raise ConfigError(
                 f"the state was saved at {saved} and cannot resume {place}; load it through a "

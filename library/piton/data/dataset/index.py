@@ -6,11 +6,11 @@ from functools import partial
 
 from pydantic import BaseModel, NonNegativeInt, ValidationError
 
-from piton.data.dataset.archives import Archive, Unit, is_archive, is_tar, split_name
-from piton.data.dataset.readahead import MIB, Fetch, Limits, ReadAhead
-from piton.data.dataset.sources import Blob, Stores, absolute, resolve
+from piton.data.dataset.archives import Archive, SampleUnit, is_archive, is_tar, split_name
+from piton.data.dataset.readahead import MIB, Fetch, ReadAhead, ReadAheadLimits
+from piton.data.dataset.sources import ObjectSources, ObjectVersion, resolve
 from piton.errors import ConfigError, DamagedError, ForbiddenError, NewerFormatError
-from piton.urls import Location
+from piton.urls import Location, absolute
 
 MAX_UNINDEXED = 2048 * MIB
 """Each rank counts for itself, so past this many bytes of tar an index is required."""
@@ -20,7 +20,7 @@ _MAX_INDEX = 256 * MIB
 _ARCHIVES_AT_ONCE = 8
 
 
-class Tally(BaseModel):
+class ArchiveCounts(BaseModel):
     size: NonNegativeInt
     members: NonNegativeInt
     groups: NonNegativeInt
@@ -31,18 +31,22 @@ class _Versioned(BaseModel):
 
 
 class _Index(_Versioned):
-    archives: dict[str, Tally]
+    archives: dict[str, ArchiveCounts]
 
 
-class Counter:
+class SampleCounter:
     """Counts each archive at most once, and none that the index lists with its present size."""
 
-    def __init__(self, stores: Stores, fetch: Fetch, index: str | None, *, lenient: bool) -> None:
+    def __init__(
+        self, stores: ObjectSources, fetch: Fetch, index: str | None, *, lenient: bool
+    ) -> None:
         self._fetch, self._lenient = fetch, lenient
         self._folder = _folder(index) if index else ""
-        self._tallies = _load(stores, index) if index else {}
+        self._archives = _load(stores, index) if index else {}
 
-    def counts(self, blobs: Sequence[Blob], unit: Unit, *, limited: bool) -> list[int]:
+    def counts(
+        self, blobs: Sequence[ObjectVersion], unit: SampleUnit, *, limited: bool
+    ) -> list[int]:
         if unit == "object":
             return [1] * len(blobs)
         unknown = {blob for blob in blobs if is_archive(blob.url) and not self._knows(blob)}
@@ -53,22 +57,22 @@ class Counter:
                 f"of tar files such as {min(unknown).url} are in no index; run "
                 "piton.data.write_index(sources, url) once and pass index=url, or pass equal=False"
             )
-        for blob, tally in _tally_all(self._fetch, sorted(unknown), self._lenient).items():
-            self._tallies[self._name(blob)] = tally
+        for blob, counts in _count_archives(self._fetch, sorted(unknown), self._lenient).items():
+            self._archives[self._name(blob)] = counts
         return [self._count(blob, unit) for blob in blobs]
 
-    def _name(self, blob: Blob) -> str:
+    def _name(self, blob: ObjectVersion) -> str:
         return blob.url.removeprefix(self._folder)
 
-    def _knows(self, blob: Blob) -> bool:
-        tally = self._tallies.get(self._name(blob))
-        return tally is not None and tally.size == blob.size
+    def _knows(self, blob: ObjectVersion) -> bool:
+        counts = self._archives.get(self._name(blob))
+        return counts is not None and counts.size == blob.size
 
-    def _count(self, blob: Blob, unit: Unit) -> int:
+    def _count(self, blob: ObjectVersion, unit: SampleUnit) -> int:
         if not is_archive(blob.url):
             return 1
-        tally = self._tallies[self._name(blob)]
-        return tally.groups if unit == "group" else tally.members
+        counts = self._archives[self._name(blob)]
+        return counts.groups if unit == "group" else counts.members
 
 
 def write_index(
@@ -78,14 +82,14 @@ def write_index(
 
     This reads each tar file once. `Dataset(sources, index=index)` then starts without counting.
     """
-    stores, url = Stores.at(endpoint), absolute(index)
+    stores, url = ObjectSources.at(endpoint), absolute(index)
     store, key = stores.locate(url)
     if not key.endswith(".json"):
         raise ConfigError(f"the index {url} must end in .json, so that it cannot replace data")
     archives = [blob for blob in resolve(stores, sources) if is_archive(blob.url)]
-    tallies = _tally_all(stores.read, archives, lenient=False)
+    counted = _count_archives(stores.read, archives, lenient=False)
     # Names are relative to the index, so that it stays true in a copy of the folder.
-    named = {blob.url.removeprefix(_folder(url)): tally for blob, tally in tallies.items()}
+    named = {blob.url.removeprefix(_folder(url)): counts for blob, counts in counted.items()}
     store.put(key, _Index(format=_FORMAT, archives=named).model_dump_json(indent=1).encode())
 
 
@@ -93,7 +97,7 @@ def _folder(url: str) -> str:
     return url.rpartition("/")[0] + "/"
 
 
-def _load(stores: Stores, url: str) -> dict[str, Tally]:
+def _load(stores: ObjectSources, url: str) -> dict[str, ArchiveCounts]:
     store, key = stores.locate(url)
     text = store.get(key, limit=_MAX_INDEX).decode("utf-8-sig", "replace")
     try:
@@ -106,16 +110,22 @@ def _load(stores: Stores, url: str) -> dict[str, Tally]:
         ) from error
 
 
-def _tally_all(fetch: Fetch, blobs: Sequence[Blob], lenient: bool) -> dict[Blob, Tally]:
+def _count_archives(
+    fetch: Fetch, blobs: Sequence[ObjectVersion], lenient: bool
+) -> dict[ObjectVersion, ArchiveCounts]:
     with ThreadPoolExecutor(_ARCHIVES_AT_ONCE) as pool:
-        return dict(zip(blobs, pool.map(partial(_tally, fetch, lenient), blobs), strict=True))
+        return dict(
+            zip(blobs, pool.map(partial(_count_archive, fetch, lenient), blobs), strict=True)
+        )
 
 
-def _tally(fetch: Fetch, lenient: bool, blob: Blob) -> Tally:
+def _count_archive(fetch: Fetch, lenient: bool, blob: ObjectVersion) -> ArchiveCounts:
     """With `lenient`, an unreadable archive counts the samples before its fault."""
     members = groups = 0
     key = None
-    limits = Limits(memory=8 * MIB if is_tar(blob.url) else 0, requests=2, share_a_thread=False)
+    limits = ReadAheadLimits(
+        memory=8 * MIB if is_tar(blob.url) else 0, requests=2, share_a_thread=False
+    )
     try:
         with ReadAhead(fetch, [(blob, 0)], limits) as files:
             for name, _ in Archive(next(iter(files))):
@@ -126,4 +136,4 @@ def _tally(fetch: Fetch, lenient: bool, blob: Blob) -> Tally:
         if not lenient:
             raise
         members, groups = max(0, members - 1), max(0, groups - 1)
-    return Tally(size=blob.size, members=members, groups=groups)
+    return ArchiveCounts(size=blob.size, members=members, groups=groups)

@@ -4,11 +4,11 @@ import random
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from piton.data.dataset.place import Place
+from piton.data.dataset.workers import WorkerId
 from piton.errors import ConfigError
 
 
-class Piece(NamedTuple):
+class SampleRange(NamedTuple):
     """Samples `first` to `stop` of the object numbered `blob`, which has `total`.
 
     `stop` and `total` are None where the object was not counted.
@@ -26,16 +26,16 @@ def permutation(size: int, *seed: object) -> list[int]:
     return order
 
 
-def deal_objects(order: Sequence[int], place: Place) -> list[Piece]:
+def split_objects(order: Sequence[int], place: WorkerId) -> list[SampleRange]:
     """Whole objects in turn, to ranks and then to workers."""
     _require_one_each(len(order), "objects", place)
     mine = order[place.rank :: place.world_size][place.worker :: place.workers or 1]
-    return [Piece(blob) for blob in mine]
+    return [SampleRange(blob) for blob in mine]
 
 
-def cut_samples(
-    order: Sequence[int], counts: Sequence[int], place: Place, *, equal: bool
-) -> list[Piece]:
+def split_samples(
+    order: Sequence[int], counts: Sequence[int], place: WorkerId, *, equal: bool
+) -> list[SampleRange]:
     """One stretch of all the samples in a row, so that few archives are read by two workers.
 
     With `equal`, worker w has as many samples on every rank, so batches match as well. That
@@ -53,12 +53,14 @@ def cut_samples(
         first, end = max(start - at, 0), min(stop - at, count)
         # An archive without samples may be a damaged one, which somebody has to report.
         if first < end or (count == 0 and start < stop and start <= min(at, total - 1) < stop):
-            pieces.append(Piece(blob, first, end, count) if count else Piece(blob, 0, None, 0))
+            pieces.append(
+                SampleRange(blob, first, end, count) if count else SampleRange(blob, 0, None, 0)
+            )
         at += count
     return pieces
 
 
-def length(piece: Piece) -> int:
+def length(piece: SampleRange) -> int:
     """The samples in a piece that was cut by counts."""
     return (piece.stop or 0) - piece.first
 
@@ -68,7 +70,7 @@ def _part(start: int, stop: int, number: int, parts: int) -> tuple[int, int]:
     return start + size * number // parts, start + size * (number + 1) // parts
 
 
-def _require_one_each(count: int, what: str, place: Place) -> None:
+def _require_one_each(count: int, what: str, place: WorkerId) -> None:
     if count < place.world_size > 1:
         raise ConfigError(
             f"the dataset has {count} {what} for {place.world_size} ranks, so a rank would get "

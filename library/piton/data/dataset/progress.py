@@ -10,7 +10,7 @@ from typing import Any
 
 from pydantic import NonNegativeInt, TypeAdapter, ValidationError
 
-from piton.data.dataset.plan import Piece, length
+from piton.data.dataset.plan import SampleRange, length
 from piton.errors import ConfigError, NewerFormatError
 
 _FORMAT = 1
@@ -18,12 +18,12 @@ _FORMAT = 1
 # Plain tuples, since torch.load refuses other classes.
 Position = tuple[NonNegativeInt, NonNegativeInt, NonNegativeInt]
 """A piece's number, the samples of it that come before, and the byte offset (0 if unknown)."""
-Run = tuple[NonNegativeInt, NonNegativeInt, NonNegativeInt, NonNegativeInt]
+Stretch = tuple[NonNegativeInt, NonNegativeInt, NonNegativeInt, NonNegativeInt]
 """A position, and how many samples in a row start there."""
 
 
 @dataclass
-class Progress:
+class EpochProgress:
     dataset: str
     """A digest of the objects and of every option that decides the order."""
     place: tuple[int, int, int, int]
@@ -34,7 +34,7 @@ class Progress:
     next: Position = (0, 0, 0)
     """The first sample that is neither yielded nor in the window."""
     window: NonNegativeInt = 0
-    runs: tuple[Run, ...] = ()
+    runs: tuple[Stretch, ...] = ()
     taken: NonNegativeInt = 0
     """The samples of the window that are gone."""
 
@@ -42,11 +42,11 @@ class Progress:
         return {"format": _FORMAT, **vars(self)}
 
     @staticmethod
-    def load(state: Mapping[str, Any]) -> "Progress":
+    def load(state: Mapping[str, Any]) -> "EpochProgress":
         try:
             if state["format"] > _FORMAT:
                 raise NewerFormatError("the dataset's state is from a later release; upgrade Piton")
-            return TypeAdapter(Progress).validate_python(dict(state))
+            return TypeAdapter(EpochProgress).validate_python(dict(state))
         except (KeyError, TypeError, ValidationError) as error:
             raise ConfigError(
                 "this is not a dataset's state; pass what Dataset.state_dict() returned"
@@ -56,7 +56,7 @@ class Progress:
         self.lap += 1
         self.next, self.runs, self.taken = (0, 0, 0), (), 0
 
-    def move_to(self, pieces: Sequence[Piece], window: int) -> None:
+    def move_to(self, pieces: Sequence[SampleRange], window: int) -> None:
         """Stand where a worker with these counted pieces does after `yielded` samples."""
         start = stop = self.yielded
         if window:
@@ -75,8 +75,8 @@ class Progress:
         self.runs = tuple(runs)
 
 
-def runs_of(positions: Iterable[Position]) -> tuple[Run, ...]:
-    runs: list[Run] = []
+def stretches_of(positions: Iterable[Position]) -> tuple[Stretch, ...]:
+    runs: list[Stretch] = []
     for piece, sample, offset in positions:
         if runs and runs[-1][0] == piece:
             runs[-1] = (*runs[-1][:3], runs[-1][3] + 1)

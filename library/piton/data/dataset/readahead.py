@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
-from piton.data.dataset.sources import Blob
+from piton.data.dataset.sources import ObjectVersion
 from piton.errors import ConfigError
 from piton.store.http.executor import LoopExecutor
 
 MIB = 1 << 20
-Fetch = Callable[[Blob, int, memoryview], None]
+Fetch = Callable[[ObjectVersion, int, memoryview], None]
 """Fills the whole view with a blob's bytes from an offset, or raises."""
 
 _UNPLANNED_READ = 64 << 10
@@ -20,7 +20,7 @@ _NOTHING = memoryview(b"")
 
 
 @dataclass(frozen=True, slots=True)
-class Limits:
+class ReadAheadLimits:
     memory: int = 32 * MIB
     """No request is made ahead of need while this many bytes are held or on their way."""
     block: int = 4 * MIB
@@ -32,10 +32,12 @@ class Limits:
 class ReadAhead:
     """Yields a file for each (blob, first offset). A file is good until the next is taken."""
 
-    def __init__(self, fetch: Fetch, spans: Iterable[tuple[Blob, int]], limits: Limits) -> None:
+    def __init__(
+        self, fetch: Fetch, spans: Iterable[tuple[ObjectVersion, int]], limits: ReadAheadLimits
+    ) -> None:
         self.fetch, self.limits = fetch, limits
         self._spans = iter(spans)
-        self._files: deque[BlobFile] = deque()
+        self._files: deque[ObjectFile] = deque()
         self._held = self._requests = 0
         self._spare: list[memoryview] = []
         self._threads = ThreadPoolExecutor(limits.requests, thread_name_prefix="piton-read")
@@ -53,7 +55,7 @@ class ReadAhead:
         self._files.clear()
         self._spare.clear()
 
-    def __iter__(self) -> Iterator["BlobFile"]:
+    def __iter__(self) -> Iterator["ObjectFile"]:
         while self._files or self._open_next():
             file = self._files[0]
             self.top_up()
@@ -64,7 +66,7 @@ class ReadAhead:
     def _open_next(self) -> bool:
         span = next(self._spans, None)
         if span is not None:
-            self._files.append(BlobFile(self, *span))
+            self._files.append(ObjectFile(self, *span))
         return span is not None
 
     def top_up(self) -> None:
@@ -85,7 +87,7 @@ class ReadAhead:
             elif len(self._files) >= most or not self._open_next():
                 return
 
-    def drop(self, file: "BlobFile", end: int) -> None:
+    def drop(self, file: "ObjectFile", end: int) -> None:
         """Give up the blocks of `file` that start before `end`, requested or not."""
         for start in [start for start in file.blocks if start < end]:
             view, request = file.blocks.pop(start)
@@ -105,10 +107,10 @@ class ReadAhead:
         return memoryview(bytearray(size))
 
 
-class BlobFile:
+class ObjectFile:
     """A seekable binary file. Not an io class: their layers would copy every byte again."""
 
-    def __init__(self, ahead: ReadAhead, blob: Blob, start: int) -> None:
+    def __init__(self, ahead: ReadAhead, blob: ObjectVersion, start: int) -> None:
         self.blob = blob
         self.blocks: dict[int, tuple[memoryview, Future[None]]] = {}
         self.requested = start - start % ahead.limits.block

@@ -1,19 +1,25 @@
 """From URLs, prefixes and patterns to the objects that they name."""
 
 import itertools
+import logging
 import math
 import os
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from fnmatch import fnmatchcase
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
+from piton.data.globs import matches_glob, only_stars
 from piton.errors import ChangedError, ConfigError, ForbiddenError, NotFoundError
-from piton.store import DirectoryStore, S3Store, Store
-from piton.urls import Location, split_url
+from piton.store import S3Store
+from piton.store.location import StoreLocator
+from piton.urls import Location, absolute
+
+log = logging.getLogger("piton.data")
 
 MAX_EXPANSION = 10_000_000
 _BRACES = re.compile(r"\{([0-9]{1,18}\.\.[0-9]{1,18}|[^{}]*,[^{}]*)\}")
@@ -22,7 +28,7 @@ _LOOKUP_THREADS = 16
 _ENTRIES_PER_LOOKUP = 16
 
 
-class Blob(NamedTuple):
+class ObjectVersion(NamedTuple):
     """One version of one object."""
 
     url: str
@@ -30,28 +36,14 @@ class Blob(NamedTuple):
     etag: str
 
 
-class Stores:
-    """Reaches any object by its full URL or absolute path, through one store for each bucket."""
-
-    def __init__(self, connect: Callable[[str], Store]) -> None:
-        self._connect = connect
-        self._stores: dict[str, Store] = {}
+class ObjectSources(StoreLocator):
+    """Finds and reads objects by their full URL or absolute path."""
 
     @classmethod
-    def at(cls, endpoint: str | None) -> "Stores":
-        return cls(partial(_connect, endpoint))
+    def at(cls, endpoint: str | None) -> "ObjectSources":
+        return cls(partial(S3Store, endpoint=endpoint))
 
-    def locate(self, url: str) -> tuple[Store, str]:
-        if url.startswith("s3://"):
-            bucket, key = split_url(url)
-            root = f"s3://{bucket}"
-        else:
-            root, key = "/", url[1:]
-        if root not in self._stores:
-            self._stores[root] = self._connect(root)
-        return self._stores[root], key
-
-    def stat(self, url: str) -> Blob | None:
+    def stat(self, url: str) -> ObjectVersion | None:
         store, key = self.locate(url)
         if not key or key.endswith("/"):
             return None
@@ -59,14 +51,14 @@ class Stores:
             info = store.stat(key)
         except NotFoundError:
             return None
-        return Blob(url, info.size, info.etag)
+        return ObjectVersion(url, info.size, info.etag)
 
-    def stat_all(self, urls: Iterable[str]) -> dict[str, Blob]:
+    def stat_all(self, urls: Iterable[str]) -> dict[str, ObjectVersion]:
         """Those of `urls` that are objects. Many in one folder cost a listing, not a HEAD each."""
         folders = defaultdict(list)
         for url in sorted(set(urls)):
             folders[url.rpartition("/")[0]].append(url)
-        found: dict[str, Blob] = {}
+        found: dict[str, ObjectVersion] = {}
         for folder, wanted in folders.items():
             if folder.startswith("s3://") and len(wanted) > _LOOKUP_THREADS:
                 found |= self._list_among(wanted)
@@ -74,7 +66,7 @@ class Stores:
         with ThreadPoolExecutor(_LOOKUP_THREADS) as pool:
             return found | {blob.url: blob for blob in pool.map(self.stat, rest) if blob}
 
-    def _list_among(self, urls: Sequence[str]) -> dict[str, Blob]:
+    def _list_among(self, urls: Sequence[str]) -> dict[str, ObjectVersion]:
         first, limit, wanted = urls[0], len(urls) * _ENTRIES_PER_LOOKUP, set(urls)
         prefix = os.path.commonprefix([first, urls[-1]])  # noqa: RUF071 (a key is text, not a path)
         try:
@@ -83,17 +75,19 @@ class Stores:
             return {}  # The right to read does not imply the right to list.
         return {blob.url: blob for blob in listed if blob.url in wanted}
 
-    def under(self, prefix: str, *, after: str = "", limit: int | None = None) -> list[Blob]:
+    def under(
+        self, prefix: str, *, after: str = "", limit: int | None = None
+    ) -> list[ObjectVersion]:
         """The objects whose URL starts with `prefix`, less the markers of folders."""
         store, key = self.locate(prefix)
         root = prefix.removesuffix(key).removesuffix("/") + "/"
         return [
-            Blob(root + info.key, info.size, info.etag)
+            ObjectVersion(root + info.key, info.size, info.etag)
             for info in store.list(key, after=after.removeprefix(root), limit=limit)
             if not info.key.endswith("/")
         ]
 
-    def read(self, blob: Blob, start: int, into: memoryview) -> None:
+    def read(self, blob: ObjectVersion, start: int, into: memoryview) -> None:
         store, key = self.locate(blob.url)
         length = None if len(into) == blob.size else len(into)  # A range costs the server more.
         with store.open(key, start=start, length=length, etag=blob.etag) as body:
@@ -101,20 +95,6 @@ class Stores:
                 if not (count := body.readinto(into)):
                     raise ChangedError(f"{blob.url} has shrunk since it was listed; list it again")
                 into = into[count:]
-
-
-def _connect(endpoint: str | None, root: str) -> Store:
-    return DirectoryStore(root) if root == "/" else S3Store(root, endpoint=endpoint)
-
-
-def absolute(location: Location) -> str:
-    """An s3:// URL as it is, or a path made absolute."""
-    text = os.fspath(location).strip()
-    if re.match(r"s3://[^/]", text):
-        return text
-    if not text or re.match(r"[A-Za-z][A-Za-z0-9+.-]*:/|pipe:", text):
-        raise ConfigError(f"cannot read {text!r}; give s3://bucket/key or a local path")
-    return os.path.abspath(os.path.expanduser(text)).rstrip("/") + "/" * text.endswith("/")
 
 
 def expand_braces(pattern: str) -> list[str]:
@@ -138,7 +118,9 @@ def _choices(group: str) -> tuple[Sequence[str | int], int]:
     return range(int(first), int(last) + step, step), max(map(len, ends)) if padded else 0
 
 
-def resolve(stores: Stores, sources: Location | Iterable[Location]) -> list[Blob]:
+def resolve(
+    stores: ObjectSources, sources: Location | Iterable[Location], *, shell_glob: bool = False
+) -> list[ObjectVersion]:
     """Every object that `sources` name, in their order. A source that names none is an error."""
     given = [sources] if isinstance(sources, str | os.PathLike) else sources
     patterns = [text for source in given if (text := os.fspath(source).strip())]
@@ -148,19 +130,52 @@ def resolve(stores: Stores, sources: Location | Iterable[Location]) -> list[Blob
     objects = stores.stat_all(url for url in urls if "*" not in url)
     blobs = []
     for url in urls:
-        found = [objects[url]] if url in objects else _search(stores, url)
+        found = (
+            [objects[url]]
+            if url in objects
+            else _without_aliases(_search(stores, url, shell_glob), url)
+        )
         if not found:
             raise NotFoundError(f"{url} names no object; check its spelling and the endpoint")
         blobs += found
     return blobs
 
 
-def _search(stores: Stores, url: str) -> list[Blob]:
+def _search(stores: ObjectSources, url: str, shell_glob: bool) -> list[ObjectVersion]:
     if "*" in url:
-        only_stars = re.sub(r"([?[])", r"[\1]", url)
-        listed = stores.under(url.partition("*")[0])
-        return [blob for blob in listed if fnmatchcase(blob.url, only_stars)]
-    if url.endswith("/") or not url:
-        return stores.under(url or "/")
+        return _glob(stores, url, shell_glob)
+    if url.endswith("/"):
+        return stores.under(url)
     # The folder comes first, so that `train` does not take in `train-old/`.
-    return stores.under(url + "/") or stores.under(url)
+    return stores.under(f"{url}/") or stores.under(url)
+
+
+def _glob(stores: ObjectSources, url: str, shell_glob: bool) -> list[ObjectVersion]:
+    """By default `*` also matches `/`. A user who may not expect what that selects is told."""
+    pattern, listed = only_stars(url), stores.under(url.partition("*")[0])
+    in_shell = [blob for blob in listed if matches_glob(blob.url, pattern)]
+    if shell_glob:
+        return in_shell
+    found = [blob for blob in listed if fnmatchcase(blob.url, pattern)]
+    if different := set(found).symmetric_difference(in_shell):
+        example = min(different)
+        log.warning(
+            "%s %s %s, unlike in a shell, because a Dataset's * also matches /; pass "
+            "shell_glob=True, with which * stays in one folder and **/ stands for any number",
+            url,
+            "selects" if example in found else "leaves out",
+            example.url,
+        )
+    return found
+
+
+def _without_aliases(blobs: list[ObjectVersion], url: str) -> list[ObjectVersion]:
+    """A folder that links also lead to, as `latest` may lead to `v3`, is read under one name."""
+    if url.startswith("s3://"):
+        return blobs
+    names = defaultdict(list)
+    for folder in {os.path.dirname(blob.url) for blob in blobs}:
+        links = sum(path.is_symlink() for path in (Path(folder), *Path(folder).parents))
+        names[os.path.realpath(folder)].append((links, folder))
+    kept = {min(aliases)[1] for aliases in names.values()}
+    return [blob for blob in blobs if os.path.dirname(blob.url) in kept]

@@ -13,7 +13,7 @@ from piton.store.cancel import current_scope
 from piton.store.http.loop import EventLoop, running_loop
 
 if TYPE_CHECKING:
-    from piton.store.http.session import Session
+    from piton.store.http.session import HttpSession
 
 _TICK_SECONDS = 0.05
 """How often a waiting request looks whether it was cancelled or has timed out."""
@@ -61,7 +61,7 @@ class Exchange:
     status: int
     headers: Headers
 
-    def __init__(self, session: "Session", curl: pycurl.Curl) -> None:
+    def __init__(self, session: "HttpSession", curl: pycurl.Curl) -> None:
         self._session, self._curl, self._scope = session, curl, current_scope()
         shared = running_loop()
         self._loop, self._owns_loop = shared or EventLoop.borrow(), not shared
@@ -91,7 +91,7 @@ class Exchange:
         """Up to `size` bytes. Empty at the end; a reply that was cut off raises instead."""
         if self._loop.inherited:
             raise NetworkError(pycurl.E_RECV_ERROR, "the connection is the parent process's")
-        incoming, pace = self._incoming, self._session.pace
+        incoming, limiter = self._incoming, self._session.limiter
         if not incoming:
             self._resume()
             self._wait(self._answered)
@@ -99,13 +99,13 @@ class Exchange:
                 raise self._error
         data = b"".join(incoming)
         incoming.clear()
-        if len(data) > (size := min(size, pace.step) if pace else size):
+        if len(data) > (size := min(size, limiter.step) if limiter else size):
             incoming.append(data[size:])
             data = data[:size]
         self._unread -= len(data)
         self._session.counters.bytes_received += len(data)
-        if pace:
-            pace.wait(len(data))
+        if limiter:
+            limiter.wait(len(data))
         return data
 
     def read_all(self, limit: int) -> bytes:
@@ -133,14 +133,14 @@ class Exchange:
             self._curl.close()
 
     def _send_body(self, body: Body) -> None:
-        outgoing, pace, chunks = self._outgoing, self._session.pace, iter(body.chunks())
-        step = pace.step if pace else CHUNK
+        outgoing, limiter, chunks = self._outgoing, self._session.limiter, iter(body.chunks())
+        step = limiter.step if limiter else CHUNK
         try:
             for chunk in chunks:
                 for start in range(0, len(chunk), step):
                     piece = memoryview(chunk)[start : start + step]
-                    if pace:
-                        pace.wait(len(piece))
+                    if limiter:
+                        limiter.wait(len(piece))
                     if outgoing:
                         self._wait(lambda: not outgoing or self._answered())
                         if outgoing:

@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 
 import pycurl
 
-from piton.errors import ConfigError, StoreError
+from piton.errors import ConfigError, PitonError, StoreError
 from piton.store.base import Counters
 from piton.store.body import CHUNK, Body
 from piton.store.cancel import current_scope
@@ -22,6 +22,7 @@ _IDLE_SECONDS = 15
 """Below the time after which S3 closes an idle connection, or a NAT silently forgets one."""
 _SMALL_BUFFER = 32 * 1024
 """Holds a small object together with its headers."""
+_TRUST_ERRORS = (pycurl.E_PEER_FAILED_VERIFICATION, pycurl.E_SSL_CACERT_BADFILE)
 
 
 class UntrustedServerError(StoreError):
@@ -37,7 +38,7 @@ class Signer(NamedTuple):
     secret_key: bytes
 
 
-class Pace:
+class RateLimiter:
     """Spaces out the chunks of all connections to a number of bytes per second."""
 
     def __init__(self, rate: int) -> None:
@@ -53,7 +54,7 @@ class Pace:
         current_scope().sleep(delay)
 
 
-class Session:
+class HttpSession:
     """Safe across threads.
 
     `verify` is a bool or the path of a CA bundle. `proxy` is a URL, "" for no proxy, or None for
@@ -70,9 +71,8 @@ class Session:
         max_bytes_per_second: int | None = None,
     ) -> None:
         self.counters, self.timeout = counters, timeout
-        self.pace = Pace(max_bytes_per_second) if max_bytes_per_second else None
+        self.limiter = RateLimiter(max_bytes_per_second) if max_bytes_per_second else None
         self._verify, self._proxy = verify, proxy
-        self._cache_certificates = True
         self._options: dict[str, dict[int, object]] = {}
         self._spare: list[pycurl.Curl] = []
 
@@ -94,8 +94,10 @@ class Session:
         """
         lines = _header_lines(headers) + ([] if retry else ["Expect:"])
         while True:
-            cached = self._cache_certificates
-            curl = self._handle(origin)
+            options = self._options.get(origin) or self._read_options(origin)
+            curl = self._handle()
+            for option, value in options.items():
+                curl.setopt(option, value)
             _describe(curl, method, origin + target, lines, body, signer)
             curl.setopt(pycurl.FRESH_CONNECT, retry)
             exchange = Exchange(self, curl)
@@ -103,57 +105,58 @@ class Session:
                 exchange.send(body)
             except BaseException as error:
                 exchange.close()
-                if not (isinstance(error, NetworkError) and self._may_trust(error, origin, cached)):
+                if not (isinstance(error, NetworkError) and error.code in _TRUST_ERRORS):
                     raise
+                if self._read_options(origin) == options:  # Or else the bundle has rotated.
+                    raise self._untrusted(error, origin) from None
             else:
                 return exchange
 
     def reuse(self, curl: pycurl.Curl) -> None:
         self._spare.append(curl)
 
-    def _may_trust(self, error: NetworkError, origin: str, cached: bool) -> bool:
-        """Whether to try again with the certificates read anew. Raises if they are at fault."""
-        if error.code == pycurl.E_SSL_CACERT_BADFILE:
-            bundle = self._verify if isinstance(self._verify, str) else _system_cas()[0]
-            raise ConfigError(f"cannot load the CA bundle {bundle}; give a PEM file") from None
-        if error.code != pycurl.E_PEER_FAILED_VERIFICATION:
-            return False
-        if not cached:
-            raise UntrustedServerError(
-                f"cannot trust {origin}: {error}; check the endpoint's name, "
-                "and give a private CA in caSecretRef or AWS_CA_BUNDLE"
-            ) from None
-        self._cache_certificates, self._options = False, {}
-        return True
-
-    def _handle(self, origin: str) -> pycurl.Curl:
-        try:
-            curl = self._spare.pop()
-        except IndexError:
-            curl = pycurl.Curl()
-            curl.setopt(pycurl.NOSIGNAL, True)
-            curl.setopt(pycurl.USERAGENT, "piton")
-            # HTTP/2 would put all parts on one connection, and a store limits each connection.
-            curl.setopt(pycurl.HTTP_VERSION, pycurl.CURL_HTTP_VERSION_1_1)
-            curl.setopt(pycurl.CONNECTTIMEOUT, _CONNECT_SECONDS)
-            curl.setopt(pycurl.MAXAGE_CONN, _IDLE_SECONDS)
-            curl.setopt(pycurl.BUFFERSIZE, _SMALL_BUFFER)
-        if not (options := self._options.get(origin)):
-            options = self._options[origin] = self._trust(origin) | self._route(origin)
-        for option, value in options.items():
-            curl.setopt(option, value)
+    def _handle(self) -> pycurl.Curl:
+        with suppress(IndexError):
+            return self._spare.pop()
+        curl = pycurl.Curl()
+        curl.setopt(pycurl.NOSIGNAL, True)
+        curl.setopt(pycurl.USERAGENT, "piton")
+        # HTTP/2 would put all parts on one connection, and a store limits each connection.
+        curl.setopt(pycurl.HTTP_VERSION, pycurl.CURL_HTTP_VERSION_1_1)
+        curl.setopt(pycurl.CONNECTTIMEOUT, _CONNECT_SECONDS)
+        curl.setopt(pycurl.MAXAGE_CONN, _IDLE_SECONDS)
+        curl.setopt(pycurl.BUFFERSIZE, _SMALL_BUFFER)
         return curl
+
+    def _read_options(self, origin: str) -> dict[int, object]:
+        options = self._options[origin] = self._trust(origin) | self._route(origin)
+        return options
 
     def _trust(self, origin: str) -> dict[int, object]:
         if origin.startswith("http:"):
             return {}
         if not self._verify:
             return {pycurl.SSL_VERIFYPEER: 0, pycurl.SSL_VERIFYHOST: 0}
-        bundle, folder = (self._verify, None) if isinstance(self._verify, str) else _system_cas()
-        # Given a folder too, libcurl parses the bundle for each connection, in about 10 ms. That
-        # is worth it only once the bundle has failed: it may have rotated, or lack the folder's CA.
-        folder = None if self._cache_certificates else folder or os.devnull
-        return {pycurl.CAINFO: os.fsencode(bundle), pycurl.CAPATH: folder and os.fsencode(folder)}
+        (bundle, folder), version = self._authorities(), 0
+        with suppress(OSError):
+            version = os.stat(bundle).st_mtime_ns
+        # libcurl keeps a parsed bundle for a day, under these two settings. A folder that cannot
+        # exist, named after the bundle's version, makes it read a rotated one again.
+        folders = os.pathsep.join(filter(None, (folder, f"{os.devnull}/{version}")))
+        return {pycurl.CAINFO: os.fsencode(bundle), pycurl.CAPATH: os.fsencode(folders)}
+
+    def _authorities(self) -> tuple[str, str | None]:
+        return (self._verify, None) if isinstance(self._verify, str) else _system_authorities()
+
+    def _untrusted(self, error: NetworkError, origin: str) -> PitonError:
+        if error.code == pycurl.E_SSL_CACERT_BADFILE:
+            return ConfigError(
+                f"cannot load the CA bundle {self._authorities()[0]}; give a PEM file"
+            )
+        return UntrustedServerError(
+            f"cannot trust {origin}: {error}; check the endpoint's name, "
+            "and give a private CA in caSecretRef or AWS_CA_BUNDLE"
+        )
 
     def _route(self, origin: str) -> dict[int, object]:
         if self._proxy is not None:
@@ -195,7 +198,7 @@ def _header_lines(headers: Mapping[str, str]) -> list[str]:
     return lines
 
 
-def _system_cas() -> tuple[str, str | None]:
+def _system_authorities() -> tuple[str, str | None]:
     """The bundle and the folder that Python itself trusts, or those that SSL_CERT_* name."""
     import ssl
 

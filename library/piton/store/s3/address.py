@@ -7,7 +7,7 @@ from typing import Literal
 from urllib.parse import SplitResult, quote, urlsplit
 
 from piton.errors import ConfigError
-from piton.store.s3.profile import Profile
+from piton.store.s3.profile import AwsProfile
 from piton.urls import ENDPOINT_PATTERN
 
 Addressing = Literal["auto", "path", "virtual"]
@@ -31,7 +31,7 @@ class Address:
         region: str | None,
         endpoint: str | None,
         addressing: Addressing,
-        profile: Profile,
+        profile: AwsProfile,
     ) -> "Address":
         """What is not given comes from the variables and the profile."""
         endpoint = endpoint or profile.endpoint("s3")
@@ -77,7 +77,7 @@ class Address:
         return f"/{self.bucket}/{quote(key)}" if key else f"/{self.bucket}"
 
 
-def token_service(region: str, profile: Profile) -> str:
+def token_service(region: str, profile: AwsProfile) -> str:
     """The URL of STS."""
     if endpoint := profile.endpoint("sts"):
         return endpoint

@@ -2,14 +2,14 @@
 
 from piton.errors import ConfigError, ForbiddenError, UnavailableError
 from piton.store.s3.credentials import BOTOCORE_SETTINGS, Credentials
-from piton.store.s3.profile import Profile
+from piton.store.s3.profile import AwsProfile
 from piton.store.s3.replies import printable
 
 _OTHER_IDENTITIES = ("ec2-credentials-file", "boto-config", "container-role", "iam-role")
 
 
 class BotocoreProfile:
-    def __init__(self, profile: Profile, region: str) -> None:
+    def __init__(self, profile: AwsProfile, region: str) -> None:
         self._source = f"the AWS profile {profile.name!r}"
         self._name, self._region = profile.name, profile.region or region
         self._setting = next(name for name in BOTOCORE_SETTINGS if name in profile.settings)

@@ -12,7 +12,7 @@ from piton.errors import StoreError, UnavailableError
 from piton.store.body import Body
 from piton.store.cancel import current_scope
 from piton.store.http.exchange import Exchange, Headers, NetworkError, StaleConnectionError
-from piton.store.http.session import Session
+from piton.store.http.session import HttpSession
 from piton.store.s3 import signing
 from piton.store.s3.address import REGION, Address
 from piton.store.s3.credentials import CredentialChain, Credentials
@@ -21,7 +21,7 @@ from piton.store.s3.replies import CHECKSUM_MISMATCH, ErrorReply, parse_xml, pri
 _CHECKSUM = "x-amz-checksum-crc32c"
 _MAX_REPLY_BYTES = 32 * 2**20
 _FIRST_PAUSE_SECONDS = 0.1
-_PATIENCE_SECONDS = 60.0
+_RETRY_SECONDS = 60.0
 """No new attempt starts this long after the first failure."""
 
 
@@ -67,7 +67,7 @@ class Backoff:
         scope.check()
         self._failures += 1
         self._since = self._since or time.monotonic()
-        if self._failures >= self._attempts or time.monotonic() - self._since > _PATIENCE_SECONDS:
+        if self._failures >= self._attempts or time.monotonic() - self._since > _RETRY_SECONDS:
             return False
         self._client.session.counters.retries += 1
         pause = min(_FIRST_PAUSE_SECONDS * 2 ** (self._failures - 1), 5.0)
@@ -85,7 +85,7 @@ class Client:
     def __init__(
         self,
         address: Address,
-        session: Session,
+        session: HttpSession,
         credentials: Credentials | CredentialChain | None,
         attempts: int,
     ) -> None:

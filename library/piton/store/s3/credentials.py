@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from piton.errors import ForbiddenError, PitonError
 from piton.store.environment import read_text, unquoted, variable
 from piton.store.parallel import TaskLock
-from piton.store.s3.profile import Profile, read_profile
+from piton.store.s3.profile import AwsProfile, read_profile
 
 if TYPE_CHECKING:
     from piton.store.s3.botocore_profile import BotocoreProfile
@@ -105,7 +105,7 @@ class CredentialChain:
         except PitonError as error:
             raise ForbiddenError(f"{_NONE_FOUND} ({error})") from None
 
-    def _from_profile(self, profile: Profile) -> Credentials | None:
+    def _from_profile(self, profile: AwsProfile) -> Credentials | None:
         source = f"the AWS profile {profile.name!r}"
         if variable("AWS_PROFILE") and not profile.settings:
             raise ForbiddenError(f"{source} is absent or empty in AWS's files; check AWS_PROFILE")

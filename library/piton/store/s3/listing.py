@@ -27,13 +27,19 @@ def list_objects(
         try:
             infos = _objects(page)[:limit]
         except ValueError:
-            raise StoreError(f"cannot list {client.url(request)}: the reply is malformed") from None
+            raise StoreError(
+                f"cannot list {client.url(request)}: the reply is malformed; "
+                "check that the endpoint is an S3 API"
+            ) from None
         yield from infos
         if page.findtext("IsTruncated") != "true":
             return
         token = page.findtext("NextContinuationToken")
         if not token or token == query.get("continuation-token"):
-            raise StoreError(f"cannot list {client.url(request)}: the store gives no next page")
+            raise StoreError(
+                f"cannot list {client.url(request)}: the store gives no next page; "
+                "check that it supports ListObjectsV2"
+            )
         query["continuation-token"] = token
         limit = None if limit is None else limit - len(infos)
 

@@ -10,7 +10,7 @@ from piton.store.environment import read_text, unquoted, variable
 
 
 @dataclass(frozen=True)
-class Profile:
+class AwsProfile:
     """A variable wins over the profile's own setting, as in AWS's tools."""
 
     settings: dict[str, str] = field(default_factory=dict, repr=False)
@@ -54,14 +54,14 @@ class Profile:
         return next(filter(None, values), "").lower() == "true"
 
 
-def read_profile() -> Profile:
+def read_profile() -> AwsProfile:
     """Settings in the credentials file win over those in the config file."""
-    name = Profile().name
+    name = AwsProfile().name
     config = _sections("AWS_CONFIG_FILE", "~/.aws/config")
     keys = _sections("AWS_SHARED_CREDENTIALS_FILE", "~/.aws/credentials")
     settings = config.get(name, {}) | config.get(f"profile {name}", {})
     settings |= keys.get(name) or keys.get(f"profile {name}", {})
-    return Profile(settings, config.get(f"services {settings.get('services')}"))
+    return AwsProfile(settings, config.get(f"services {settings.get('services')}"))
 
 
 def _sections(name: str, default: str) -> dict[str, dict[str, str]]:

@@ -88,7 +88,9 @@ class ErrorReply(Exception):
         if self.message:
             text += f" ({printable(self.message)})"
         if self.transient:
-            return UnavailableError(f"{text}; the store is failing or overloaded")
+            return UnavailableError(
+                f"{text}; the store is failing or overloaded, so try again later"
+            )
         if remedy := _REMEDIES.get(self.code):
             text += f"; {remedy}"
         if self.code == "NoSuchBucket":

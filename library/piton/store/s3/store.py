@@ -22,7 +22,7 @@ from piton.errors import (
 from piton.store.base import Multipart, ObjectInfo, Store, check_key, check_prefix
 from piton.store.body import Body
 from piton.store.environment import variable
-from piton.store.http.session import Session
+from piton.store.http.session import HttpSession
 from piton.store.parallel import run_parallel
 from piton.store.probe import REMEDY
 from piton.store.s3.address import Address, Addressing
@@ -30,7 +30,7 @@ from piton.store.s3.client import Client, Request, http_time
 from piton.store.s3.credentials import CredentialChain, Credentials
 from piton.store.s3.listing import list_objects, list_uploads
 from piton.store.s3.multipart import MARK, S3Multipart
-from piton.store.s3.profile import Profile, read_profile
+from piton.store.s3.profile import AwsProfile, read_profile
 from piton.store.s3.reader import ObjectReader
 from piton.store.s3.replies import ErrorReply
 from piton.store.s3.signing import GOOGLE_IF_ABSENT
@@ -79,7 +79,7 @@ class S3Store(Store):
         if verify is True:
             verify = profile.ca_bundle or True
         self._new_session = partial(
-            Session,
+            HttpSession,
             timeout=timeout,
             verify=verify,
             proxy=proxy or None,
@@ -251,12 +251,12 @@ def _copy_source(source: Store, info: ObjectInfo) -> dict[str, str]:
     }
 
 
-def _profile(endpoint: str | None, region: str | None) -> Profile:
+def _profile(endpoint: str | None, region: str | None) -> AwsProfile:
     """A broken profile is an error only if the store's address depends on it."""
     try:
         return read_profile()
     except ConfigError:
-        variables = Profile()
+        variables = AwsProfile()
         if (endpoint or variables.endpoint("s3")) and (region or variables.region):
             return variables
         raise

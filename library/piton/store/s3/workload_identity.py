@@ -10,7 +10,7 @@ from piton.errors import ForbiddenError, PitonError, UnavailableError
 from piton.store.base import Counters
 from piton.store.environment import variable
 from piton.store.http.exchange import NetworkError
-from piton.store.http.session import Session
+from piton.store.http.session import HttpSession
 from piton.store.s3.address import token_service
 from piton.store.s3.credentials import Credentials
 from piton.store.s3.profile import read_profile
@@ -23,7 +23,7 @@ _MAX_REPLY_BYTES = 2**20
 def from_web_identity(region: str) -> Credentials:
     profile = read_profile()
     endpoint = token_service(variable("AWS_REGION") or region, profile)
-    session = Session(Counters(), timeout=10, verify=profile.ca_bundle or True)
+    session = HttpSession(Counters(), timeout=10, verify=profile.ca_bundle or True)
     return _ask("the web identity token service", endpoint, session)
 
 
@@ -36,12 +36,14 @@ def from_instance_metadata() -> Credentials:
     return _ask("instance metadata", endpoint and endpoint.rstrip("/"), _without_proxy(timeout=1))
 
 
-def _without_proxy(timeout: float) -> Session:
+def _without_proxy(timeout: float) -> HttpSession:
     """These services are on the node. A proxy would answer with its own identity, or not at all."""
-    return Session(Counters(), timeout=timeout, verify=variable("AWS_CA_BUNDLE") or True, proxy="")
+    return HttpSession(
+        Counters(), timeout=timeout, verify=variable("AWS_CA_BUNDLE") or True, proxy=""
+    )
 
 
-def _ask(source: str, endpoint: str | None, session: Session) -> Credentials:
+def _ask(source: str, endpoint: str | None, session: HttpSession) -> Credentials:
     from minio.credentials.providers import IamAwsProvider
 
     provider = IamAwsProvider(custom_endpoint=endpoint, http_client=cast(Any, _Http(session)))
@@ -72,7 +74,7 @@ class _Response(NamedTuple):
 class _Http:
     """The one method of urllib3 that the provider calls, with the store's proxy rules and CAs."""
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: HttpSession) -> None:
         self._session = session
 
     def urlopen(

@@ -5,22 +5,22 @@ import os
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
+from piton.coach_protocol import local_pointers, pointers
+from piton.coach_protocol.loader import read_state
+from piton.coach_protocol.records import FINISHED, OWN_PREFIX, READY, find, is_reserved
+from piton.coach_protocol.writer import PrefixWriter
 from piton.errors import ConfigError, DamagedError, PitonError
-from piton.exchange import local, pointers
-from piton.exchange.ledger import FINISHED, OURS, READY, find, is_reserved
-from piton.exchange.receiver import look
-from piton.exchange.sender import Sender
 from piton.run.names import key_for
 from piton.store import Store
 from piton.transfer import Stored, Transfer, Upload
 
-STAGING = f"{OURS}staging/"
+STAGING = f"{OWN_PREFIX}staging/"
 
 
-class Saver:
-    def __init__(self, store: Store, sender: Sender) -> None:
+class CheckpointSaver:
+    def __init__(self, store: Store, writer: PrefixWriter) -> None:
         self._store = store
-        self._sender = sender
+        self._writer = writer
 
     def save(
         self,
@@ -31,27 +31,27 @@ class Saver:
         export: bool = False,
     ) -> None:
         """Without `markers`, those of the prefix are cleared. `export` adds DeepRacer's pointer."""
-        found = local.read_pointers(directory)
+        found = local_pointers.read_pointers(directory)
         name = pointers.resolve(found, str(directory), str(directory))
         files = _checkpoint_files(directory, name, only_current=pointers.COACH in found)
         artifacts, clashes = _artifacts(experiment, files) if experiment else ({}, [])
-        with self._sender.locked() as new_run:
+        with self._writer.locked() as new_run:
             if new_run:
-                self._sender.mark(FINISHED, False)
-                if markers and local.was_stored(directory / FINISHED):
+                self._writer.set_marker(FINISHED, False)
+                if markers and local_pointers.was_stored(directory / FINISHED):
                     (directory / FINISHED).unlink()
             self._upload(files, self._in_use(directory))
             if name:
-                self._sender.flush()
+                self._writer.flush()
                 self._point_to(name, found, export=export)
-                self._sender.settle({*files, *artifacts})
+                self._writer.keep_only({*files, *artifacts})
             for marker in (FINISHED, READY):
                 present = markers and (directory / marker).exists()
-                self._sender.mark(marker, present)
+                self._writer.set_marker(marker, present)
                 if present:
-                    local.note_stored(directory / marker)
+                    local_pointers.note_stored(directory / marker)
         if self._upload(artifacts, in_use=()):
-            self._sender.flush()
+            self._writer.flush()
         if clashes:
             raise ConfigError(
                 f"the checkpoint was saved, but not {', '.join(map(str, clashes))}: experiment "
@@ -60,7 +60,7 @@ class Saver:
 
     def _in_use(self, directory: Path) -> set[str]:
         try:
-            return {info.key for info in look(self._store, directory).objects}
+            return {info.key for info in read_state(self._store, directory).objects}
         except DamagedError:
             return set()  # No reader can use what a broken pointer names.
 
@@ -68,7 +68,7 @@ class Saver:
         """What readers may be using is staged first, so that a failed upload leaves it whole."""
         transfer, changed = Transfer(self._store), {}
         for key, path in files.items():
-            content = self._sender.intact(key)
+            content = self._writer.stored_content(key)
             if content is None or not transfer.matches(path, content):
                 changed[key] = Upload(STAGING + key if key in in_use else key, path)
         if not changed:
@@ -77,12 +77,12 @@ class Saver:
         try:
             contents = dict(zip(changed, transfer.upload([*changed.values()]), strict=True))
             if staged:
-                self._sender.expect(staged, in_use=staged)
+                self._writer.expect(staged, in_use=staged)
                 transfer.copy(self._store, [(Stored(STAGING + k, contents[k]), k) for k in staged])
         finally:
             with contextlib.suppress(PitonError):
                 self._store.delete([STAGING + key for key in staged])
-        self._sender.wrote(contents)
+        self._writer.wrote(contents)
         return True
 
     def _point_to(self, name: str, found: Mapping[str, bytes], *, export: bool) -> None:
@@ -99,7 +99,7 @@ class Saver:
         if coach:
             self._store.put(pointers.COACH, coach)
         else:
-            self._sender.mark(pointers.COACH, False)
+            self._writer.set_marker(pointers.COACH, False)
 
 
 def _checkpoint_files(directory: Path, name: str | None, *, only_current: bool) -> dict[str, Path]:

@@ -1,4 +1,4 @@
-"""Carries finished files from a private spool to a bucket, for writers that have no sidecar."""
+"""Uploads finished files from a private directory to a bucket, for writers that have no sidecar."""
 
 import contextlib
 import logging
@@ -15,23 +15,23 @@ from dataclasses import dataclass
 from pathlib import Path
 from types import FrameType
 
-from piton.data.destinations import Prefix
+from piton.data.targets import StoreTarget
 from piton.errors import ForbiddenError, PitonError, UnavailableError
 from piton.store import Store
 
 log = logging.getLogger(__name__)
 
-_working: set["Courier"] = set()
+_working: set["BackgroundUploader"] = set()
 
 
 @dataclass
-class _Parcel:
+class _QueuedFile:
     path: Path
     name: str
     other_names: Iterator[str]
 
 
-class Courier:
+class BackgroundUploader:
     """Sends in a thread, and once more when the process exits or gets SIGTERM.
 
     `collect(urgent)` asks the writer to `add` its open file: at once, or if that is old.
@@ -39,10 +39,10 @@ class Courier:
 
     def __init__(self, store: Store, collect: Callable[[bool], None]) -> None:
         _try_writing(store)
-        self.spool = Path(tempfile.mkdtemp(prefix="piton-spool-"))
-        self._prefix = Prefix(store)
+        self.directory = Path(tempfile.mkdtemp(prefix="piton-spool-"))
+        self._target = StoreTarget(store)
         self._collect = collect
-        self._queue: deque[_Parcel] = deque()
+        self._queue: deque[_QueuedFile] = deque()
         self._sending = threading.RLock()
         self._closed = threading.Event()
         self._failure: Exception | None = None
@@ -51,11 +51,11 @@ class Courier:
         self._at_exit = multiprocessing.util.Finalize(None, self.close, exitpriority=0)
         _working.add(self)
         _replace_sigterm(signal.SIG_DFL, _on_sigterm)
-        threading.Thread(target=self._work, name="piton-courier", daemon=True).start()
+        threading.Thread(target=self._work, name="piton-uploader", daemon=True).start()
 
     def add(self, path: Path, other_names: Iterator[str]) -> None:
         """The file gets its own name in the bucket or, if that is in use, the first free other."""
-        self._queue.append(_Parcel(path, path.name, other_names))
+        self._queue.append(_QueuedFile(path, path.name, other_names))
 
     def check(self) -> None:
         """Raise a failure that waiting will not mend, such as a denial."""
@@ -76,20 +76,22 @@ class Courier:
         _working.discard(self)
         if not _working:
             _replace_sigterm(_on_sigterm, signal.SIG_DFL)
-        shutil.rmtree(self.spool)
+        shutil.rmtree(self.directory)
 
     def _send(self) -> None:
         with self._sending:
             while self._queue:
-                parcel = self._queue[0]
-                data = parcel.path.read_bytes()
+                queued = self._queue[0]
+                data = queued.path.read_bytes()
                 try:
-                    while not self._prefix.create(parcel.name, data):
-                        parcel.name = next(parcel.other_names)
+                    while not self._target.create(queued.name, data):
+                        queued.name = next(queued.other_names)
                 except PitonError as error:
-                    raise type(error)(f"{error}; the records are still in {self.spool}") from error
+                    raise type(error)(
+                        f"{error}; the records are still in {self.directory}"
+                    ) from error
                 self._queue.popleft()
-                parcel.path.unlink()
+                queued.path.unlink()
             self._failure = None
 
     def _work(self) -> None:
@@ -100,7 +102,7 @@ class Courier:
                 self._send()
                 pause = 0.2
             except UnavailableError as error:
-                log.warning("will try again: %s", error)
+                log.warning("the records wait on disk, and their upload is tried again: %s", error)
                 pause = 5
             except (PitonError, OSError) as error:
                 self._failure, pause = error, 5
@@ -124,9 +126,9 @@ def _replace_sigterm(old: object, new: Callable[[int, FrameType | None], None] |
 def _on_sigterm(number: int, _: FrameType | None) -> None:
     signal.signal(number, signal.SIG_DFL)
     try:
-        for courier in [courier for courier in _working if courier._pid == os.getpid()]:
+        for uploader in [uploader for uploader in _working if uploader._pid == os.getpid()]:
             try:
-                courier.flush()
+                uploader.flush()
             except (PitonError, OSError) as error:
                 log.error("%s", error)
     finally:

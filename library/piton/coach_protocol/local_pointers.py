@@ -1,12 +1,11 @@
 """The pointers and markers in a checkpoint directory."""
 
 import os
-import secrets
 from collections.abc import Mapping
 from pathlib import Path
 
-from piton.exchange import pointers
-from piton.exchange.ledger import OURS
+from piton.coach_protocol import pointers
+from piton.staging import staged_file
 
 
 def read_pointers(directory: Path) -> dict[str, bytes]:
@@ -38,9 +37,8 @@ def point_to(directory: Path, name: str, stored: Mapping[str, bytes]) -> None:
 
 def _replace(path: Path, data: bytes) -> None:
     if not (path.is_file() and path.read_bytes() == data):
-        staged = path.with_name(OURS + secrets.token_hex(8))
-        staged.write_bytes(data)
-        os.replace(staged, path)
+        with staged_file(path) as staged:
+            staged.write_bytes(data)
 
 
 def note_stored(marker: Path) -> None:

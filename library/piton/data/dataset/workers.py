@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from piton.errors import ConfigError
 
 
-class Place(NamedTuple):
+class WorkerId(NamedTuple):
     rank: int
     world_size: int
     worker: int
@@ -66,7 +66,7 @@ class ProcessGroup:
         return ProcessGroup, (self.rank(),)
 
 
-class Shared:
+class SharedNumber:
     """A number in memory that a process shares with its children, such as persistent workers.
 
     A child that sets it, or starts children of its own, first takes a private copy. Ranks that
@@ -95,9 +95,9 @@ class Shared:
 
     def __reduce__(self) -> tuple[Any, ...]:
         if get_spawning_popen() is None:
-            return Shared, (self.get(),)
+            return SharedNumber, (self.get(),)
         self.own()
-        return Shared, (0, self._cell)
+        return SharedNumber, (0, self._cell)
 
 
 def _own_all() -> None:
@@ -105,5 +105,5 @@ def _own_all() -> None:
         shared.own()
 
 
-_all_shared: weakref.WeakSet[Shared] = weakref.WeakSet()
+_all_shared: weakref.WeakSet[SharedNumber] = weakref.WeakSet()
 os.register_at_fork(before=_own_all)

@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from piton import tf_state
+from piton.coach_protocol import tf_state
 from piton.errors import DamagedError
 from piton.run.names import stays_inside
 
@@ -53,7 +53,9 @@ def resolve(found: Mapping[str, bytes], directory: str, where: str) -> str | Non
         try:
             name = _name_in(file, data, directory)
         except DamagedError as error:
-            raise DamagedError(f"{where}/{file} is no usable pointer: {error}") from None
+            raise DamagedError(
+                f"{where}/{file} does not name a checkpoint: {error}; correct or delete it"
+            ) from None
         if name:
             return name
     return None

@@ -1,4 +1,4 @@
-"""The writer's side: the lock, the ledger and the heartbeat."""
+"""The writer's side: the lock, the record and the heartbeat."""
 
 import contextlib
 import logging
@@ -9,25 +9,25 @@ import weakref
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from piton.errors import AlreadyExistsError, PitonError, SecondWriterError, UnfencedStoreError
-from piton.exchange.ledger import (
+from piton.coach_protocol.monitor import WriterMonitor
+from piton.coach_protocol.records import (
     DEFAULT_LEASE,
     HEARTBEAT,
-    LEDGER,
     LOCK,
-    Ledger,
-    Onlooker,
-    Written,
+    RECORD,
+    ObjectDigest,
+    WriterRecord,
     find,
-    read_ledger,
+    read_record,
 )
+from piton.errors import AlreadyExistsError, PitonError, SecondWriterError, UnfencedStoreError
 from piton.store import Store
 from piton.transfer import Content
 
 log = logging.getLogger(__name__)
 
 
-class Sender:
+class PrefixWriter:
     """One writer. The latest to take the lock owns the prefix, and earlier ones are refused.
 
     Coach's readers need fixed names, so this detects a second writer but cannot fence it.
@@ -37,14 +37,14 @@ class Sender:
         self, store: Store, writer: str, *, run: str = "", lease: float = DEFAULT_LEASE
     ) -> None:
         self._store = store
-        self._ledger = Ledger(writer=writer, run=run, lease=lease)
+        self._record = WriterRecord(writer=writer, run=run, lease=lease)
         self._owner = False
         self._left_lock = False
-        self._quiet: threading.Event | None = None
+        self._stop_heartbeat: threading.Event | None = None
 
     @property
     def torn(self) -> bool:
-        return bool(self._ledger.torn)
+        return bool(self._record.torn)
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[bool]:
@@ -61,43 +61,43 @@ class Sender:
             raise
         self._release()
 
-    def intact(self, key: str) -> Content | None:
-        """What the object holds, if it is still as the ledger recorded it."""
-        written = self._ledger.files.get(key)
+    def stored_content(self, key: str) -> Content | None:
+        """What the object holds, if it is still as the record says."""
+        written = self._record.files.get(key)
         if written and (found := find(self._store, key)) and found.etag == written.etag:
             return written.content
         return None
 
     def has_written(self, key: str) -> bool:
-        return key in self._ledger.files
+        return key in self._record.files
 
     def expect(self, keys: Collection[str], *, in_use: Collection[str] = ()) -> None:
         """Call before writing, so that whoever comes after a kill knows what may be there."""
-        pending, torn = self._ledger.pending.union(keys), self._ledger.torn.union(in_use)
+        pending, torn = self._record.pending.union(keys), self._record.torn.union(in_use)
         self.check()
         self._change(pending=pending, torn=torn)
         self._write()
 
     def wrote(self, contents: Mapping[str, Content]) -> None:
         written = {
-            key: Written(
+            key: ObjectDigest(
                 etag=self._store.stat(key).etag, size=c.size, part_size=c.part_size, parts=c.parts
             )
             for key, c in contents.items()
         }
-        self._change(files=self._ledger.files | written, pending=self._ledger.pending - {*written})
+        self._change(files=self._record.files | written, pending=self._record.pending - {*written})
 
-    def others(self, keys: Collection[str]) -> list[str]:
+    def obsolete_keys(self, keys: Collection[str]) -> list[str]:
         """What was written besides `keys`, and has not been replaced by somebody else since."""
-        known = [key for key in self._ledger.files.keys() - keys if self.intact(key)]
-        return sorted({*known, *self._ledger.pending.difference(keys)})
+        known = [key for key in self._record.files.keys() - keys if self.stored_content(key)]
+        return sorted({*known, *self._record.pending.difference(keys)})
 
-    def settle(self, keys: Collection[str]) -> None:
+    def keep_only(self, keys: Collection[str]) -> None:
         """The pointer names a whole checkpoint. Forget all but `keys`."""
-        files = {key: written for key, written in self._ledger.files.items() if key in keys}
-        self._change(files=files, pending=self._ledger.pending & {*keys}, torn=frozenset())
+        files = {key: written for key, written in self._record.files.items() if key in keys}
+        self._change(files=files, pending=self._record.pending & {*keys}, torn=frozenset())
 
-    def mark(self, marker: str, present: bool) -> None:
+    def set_marker(self, marker: str, present: bool) -> None:
         if present:
             self._store.put(marker, b"")
         elif find(self._store, marker):
@@ -108,10 +108,10 @@ class Sender:
         self._write()
 
     def close(self) -> None:
-        """Stop the heartbeat, and say that the silence is meant."""
-        if self._quiet:
-            self._quiet.set()
-            self._quiet = None
+        """Stop the heartbeat, and tell readers that it stopped on purpose."""
+        if self._stop_heartbeat:
+            self._stop_heartbeat.set()
+            self._stop_heartbeat = None
         if self._owner and not self._left_lock:
             self._change(state="closed")
             with contextlib.suppress(SecondWriterError):
@@ -119,16 +119,16 @@ class Sender:
         self._owner = False
 
     def check(self) -> None:
-        if self._owner and (now := read_ledger(self._store)) and now.writer != self._ledger.writer:
+        if self._owner and (now := read_record(self._store)) and now.writer != self._record.writer:
             raise SecondWriterError(
                 f"{self._store.url} was taken over by {now.run or 'another trainer'}; "
                 "stop one of the two writers, or give each its own prefix"
             )
 
     def _take_lock(self) -> None:
-        onlooker, first_sign = Onlooker(self._store, self._ledger.lease), None
+        monitor, first_sign = WriterMonitor(self._store, self._record.lease), None
         while True:
-            state = onlooker.lock()
+            state = monitor.lock()
             if state == "free":
                 if self._create_lock():
                     break
@@ -136,14 +136,14 @@ class Sender:
                 log.warning("taking over the lock of an unfinished save at %s", self._store.url)
                 self._store.put(LOCK, b"")
                 break
-            elif first_sign not in (None, onlooker.lock_sign):
+            elif first_sign not in (None, monitor.lock_sign):
                 raise SecondWriterError(
                     f"another writer is saving to {self._store.url}; "
                     "stop one of the two writers, or give each its own prefix"
                 )
             else:
-                first_sign = onlooker.lock_sign
-            time.sleep(min(1, self._ledger.lease / 10))
+                first_sign = monitor.lock_sign
+            time.sleep(min(1, self._record.lease / 10))
         self._left_lock = True
 
     def _create_lock(self) -> bool:
@@ -159,23 +159,23 @@ class Sender:
         """A run has one writer, so the lock of its earlier publisher needs no waiting for."""
         if self._left_lock:
             return True
-        ledger = read_ledger(self._store) if self._ledger.run else None
-        return bool(ledger and ledger.state == "saving" and ledger.run == self._ledger.run)
+        record = read_record(self._store) if self._record.run else None
+        return bool(record and record.state == "saving" and record.run == self._record.run)
 
     def _claim(self) -> bool:
-        before = read_ledger(self._store)
+        before = read_record(self._store)
         self._change(state="saving")
         # What a trainer saved here may be its only copy: a publisher must not inherit and prune it.
-        if before and bool(before.run) == bool(self._ledger.run):
+        if before and bool(before.run) == bool(self._record.run):
             self._change(files=before.files, pending=before.pending, torn=before.torn)
         self._write()
         self._owner = True
         self._beat()
-        if self._quiet is None:
-            self._quiet = threading.Event()
-            arguments = (weakref.ref(self), self._quiet, self._ledger.lease / 3)
-            threading.Thread(target=_keep_beating, args=arguments, daemon=True).start()
-        return before is None or before.writer != self._ledger.writer or before.state == "closed"
+        if self._stop_heartbeat is None:
+            self._stop_heartbeat = threading.Event()
+            arguments = (weakref.ref(self), self._stop_heartbeat, self._record.lease / 3)
+            threading.Thread(target=_send_heartbeats, args=arguments, daemon=True).start()
+        return before is None or before.writer != self._record.writer or before.state == "closed"
 
     def _release(self) -> None:
         self.check()
@@ -191,20 +191,24 @@ class Sender:
         self._store.put(HEARTBEAT, secrets.token_hex(8).encode())
 
     def _change(self, **members: Any) -> None:
-        self._ledger = self._ledger.model_copy(update=members)
+        self._record = self._record.model_copy(update=members)
 
     def _write(self) -> None:
-        self._store.put(LEDGER, self._ledger.encode())
+        self._store.put(RECORD, self._record.encode())
 
 
-def _keep_beating(ref: weakref.ref[Sender], quiet: threading.Event, interval: float) -> None:
+def _send_heartbeats(
+    ref: weakref.ref[PrefixWriter], stopped: threading.Event, interval: float
+) -> None:
     """Ends with the sender, which its user need not close."""
-    while not quiet.wait(interval) and (sender := ref()):
+    while not stopped.wait(interval) and (writer := ref()):
         try:
-            sender.check()
-            sender._beat()
+            writer.check()
+            writer._beat()
         except SecondWriterError:
             return
         except PitonError as error:
-            log.warning("missed a heartbeat: %s", error)
-        del sender
+            log.warning(
+                "a heartbeat was not stored, so readers may take this writer for dead: %s", error
+            )
+        del writer

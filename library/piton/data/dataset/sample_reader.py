@@ -7,11 +7,11 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from piton.data.dataset.archives import Sample, Unit, samples
-from piton.data.dataset.plan import Piece, permutation
-from piton.data.dataset.progress import Position, Progress, runs_of
-from piton.data.dataset.readahead import BlobFile, Fetch, Limits, ReadAhead
-from piton.data.dataset.sources import Blob
+from piton.data.dataset.archives import Sample, SampleUnit, samples
+from piton.data.dataset.plan import SampleRange, permutation
+from piton.data.dataset.progress import EpochProgress, Position, stretches_of
+from piton.data.dataset.readahead import Fetch, ObjectFile, ReadAhead, ReadAheadLimits
+from piton.data.dataset.sources import ObjectVersion
 from piton.errors import ChangedError, DamagedError, ForbiddenError, NotFoundError
 
 log = logging.getLogger("piton.data")
@@ -19,11 +19,11 @@ log = logging.getLogger("piton.data")
 # Faults of one object. A store that is down is none: skipping would pass over the whole dataset.
 _SKIPPABLE = (ChangedError, DamagedError, ForbiddenError, NotFoundError)
 
-Leg = tuple[Position, int | None]
+PlannedRead = tuple[Position, int | None]
 """Where to start in a piece, and how many samples to read at most."""
 
 
-class Record(NamedTuple):
+class LocatedSample(NamedTuple):
     sample: Sample | None
     """None where something was skipped."""
     at: Position
@@ -31,27 +31,27 @@ class Record(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Reader:
-    blobs: Sequence[Blob]
+class SampleReader:
+    blobs: Sequence[ObjectVersion]
     fetch: Fetch
-    limits: Limits
-    unit: Unit
+    limits: ReadAheadLimits
+    unit: SampleUnit
     skip_errors: bool
 
     def in_order(
-        self, pieces: Sequence[Piece], progress: Progress
+        self, pieces: Sequence[SampleRange], progress: EpochProgress
     ) -> Generator[Sample | None, None, None]:
         with closing(self._read_from(pieces, progress.next)) as records:
             for sample, _, progress.next in records:
                 yield sample
 
     def shuffled(
-        self, pieces: Sequence[Piece], progress: Progress, size: int, seed: object
+        self, pieces: Sequence[SampleRange], progress: EpochProgress, size: int, seed: object
     ) -> Generator[Sample | None, None, None]:
         held = self._refill(pieces, progress, seed)
         with closing(self._read_from(pieces, progress.next)) as records:
             while True:
-                coming: list[Record] = []
+                coming: list[LocatedSample] = []
                 while held:
                     progress.taken += 1
                     yield held.pop()
@@ -61,39 +61,43 @@ class Reader:
                 if not coming:
                     return
                 progress.window += 1
-                progress.runs = runs_of(record.at for record in coming)
+                progress.runs = stretches_of(record.at for record in coming)
                 progress.next, progress.taken = coming[-1].after, 0
                 order = permutation(len(coming), seed, progress.window)
                 held = [coming[slot].sample for slot in reversed(order)]
 
     def _refill(
-        self, pieces: Sequence[Piece], progress: Progress, seed: object
+        self, pieces: Sequence[SampleRange], progress: EpochProgress, seed: object
     ) -> list[Sample | None]:
         """What is left of a saved window, last first. Runs with nothing left are not read."""
         slots = [(piece, first + i) for piece, first, _, n in progress.runs for i in range(n)]
         order = permutation(len(slots), seed, progress.window)
         left = [slots[slot] for slot in order[progress.taken :]]
         last = dict(sorted(left))
-        legs: list[Leg] = [
+        reads: list[PlannedRead] = [
             ((piece, first, offset), last[piece] - first + 1)
             for piece, first, offset, _ in progress.runs
             if piece in last
         ]
-        found = {record.at[:2]: record.sample for record in self._read(pieces, legs)}
+        found = {record.at[:2]: record.sample for record in self._read(pieces, reads)}
         return [found.get(slot) for slot in reversed(left)]
 
-    def _read_from(self, pieces: Sequence[Piece], start: Position) -> Generator[Record, None, None]:
-        legs = (
+    def _read_from(
+        self, pieces: Sequence[SampleRange], start: Position
+    ) -> Generator[LocatedSample, None, None]:
+        reads = (
             (start if piece == start[0] else (piece, 0, 0), None)
             for piece in range(start[0], len(pieces))
         )
-        return self._read(pieces, legs)
+        return self._read(pieces, reads)
 
-    def _read(self, pieces: Sequence[Piece], legs: Iterable[Leg]) -> Generator[Record, None, None]:
-        legs, planned = itertools.tee(legs)
+    def _read(
+        self, pieces: Sequence[SampleRange], reads: Iterable[PlannedRead]
+    ) -> Generator[LocatedSample, None, None]:
+        reads, planned = itertools.tee(reads)
         spans = ((self.blobs[pieces[piece].blob], offset) for (piece, _, offset), _ in planned)
         with ReadAhead(self.fetch, spans, self.limits) as files:
-            for file, (at, most) in zip(files, legs, strict=True):
+            for file, (at, most) in zip(files, reads, strict=True):
                 records = itertools.islice(self._read_piece(file, pieces[at[0]], at), most)
                 try:
                     for record in records:
@@ -101,9 +105,11 @@ class Reader:
                         at = record.after
                 except _SKIPPABLE as error:
                     self._skip(error, "the rest of the object")
-                    yield Record(None, at, (at[0] + 1, 0, 0))
+                    yield LocatedSample(None, at, (at[0] + 1, 0, 0))
 
-    def _read_piece(self, file: BlobFile, piece: Piece, at: Position) -> Iterator[Record]:
+    def _read_piece(
+        self, file: ObjectFile, piece: SampleRange, at: Position
+    ) -> Iterator[LocatedSample]:
         number, done, _ = at
         stale = False
         for sample, offset in samples(file, self.unit, piece.first + done):
@@ -118,7 +124,7 @@ class Reader:
                 self._skip(sample, "a sample")
             ends = offset is None or reached == piece.stop
             after = (number + 1, 0, 0) if ends else (number, done, offset or 0)
-            yield Record(sample if isinstance(sample, dict) else None, at, after)
+            yield LocatedSample(sample if isinstance(sample, dict) else None, at, after)
             if ends:
                 break
             at = after
@@ -127,7 +133,7 @@ class Reader:
         if stale:
             self._report_count(file, piece)
 
-    def _report_count(self, file: BlobFile, piece: Piece) -> None:
+    def _report_count(self, file: ObjectFile, piece: SampleRange) -> None:
         message = (
             f"{file.blob.url} does not end after the {piece.total} samples that were counted; "
             "it is damaged, or its index needs writing again"

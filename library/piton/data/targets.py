@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import secrets
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Protocol
@@ -10,11 +9,11 @@ from typing import Protocol
 from piton.errors import (
     AlreadyExistsError,
     ConfigError,
-    DamagedError,
     ForbiddenError,
     NotFoundError,
     UnfencedStoreError,
 )
+from piton.staging import staged_file
 from piton.store import Store
 from piton.trainer import SAMPLES_VARIABLE
 from piton.urls import Location
@@ -35,7 +34,7 @@ def samples_directory(given: Location | None) -> Path:
     return directory
 
 
-class Destination(Protocol):
+class FileTarget(Protocol):
     def names(self, start: str) -> Iterable[str]:
         """The names in use that begin with `start`, as far as they can be listed."""
 
@@ -43,7 +42,7 @@ class Destination(Protocol):
         """Write a whole file. False if the name is in use."""
 
 
-class Folder:
+class DirectoryTarget:
     def __init__(self, directory: Path) -> None:
         self._directory = directory
 
@@ -51,19 +50,15 @@ class Folder:
         return [name for name in os.listdir(self._directory) if name.startswith(start)]
 
     def create(self, name: str, data: bytes) -> bool:
-        # The sidecar ignores *.tmp. A link, unlike a rename, refuses a name that is in use.
-        staged = self._directory / f"{name}.{secrets.token_hex(4)}.tmp"
         try:
-            staged.write_bytes(data)
-            os.link(staged, self._directory / name)
+            with staged_file(self._directory / name, replace=False) as staged:
+                staged.write_bytes(data)
         except FileExistsError:
             return False
-        finally:
-            staged.unlink(missing_ok=True)
         return True
 
 
-class Prefix:
+class StoreTarget:
     """Works with credentials that may only put, and on stores without put-if-absent."""
 
     def __init__(self, store: Store, folder: str = "") -> None:
@@ -92,12 +87,8 @@ class Prefix:
         except UnfencedStoreError:
             self._store.put(key, data)
         except AlreadyExistsError:
-            ours = retry and self._holds(key, data)  # The put that failed may have landed.
+            ours = False
+            with contextlib.suppress(ForbiddenError):
+                ours = retry and self._store.holds(key, data)  # The failed put may have landed.
         self._seen_free = None
         return ours
-
-    def _holds(self, key: str, data: bytes) -> bool:
-        try:
-            return self._store.get(key, limit=len(data)) == data
-        except (DamagedError, ForbiddenError):
-            return False

@@ -4,17 +4,17 @@ import posixpath
 import secrets
 from collections.abc import Sequence
 
+from piton.coach_protocol import pointers
+from piton.coach_protocol.records import DEFAULT_LEASE, FINISHED, LOCK, OWN_PREFIX, READY
+from piton.coach_protocol.writer import PrefixWriter
 from piton.errors import ConfigError, DamagedError
-from piton.exchange import pointers
-from piton.exchange.ledger import DEFAULT_LEASE, FINISHED, LOCK, OURS, READY
-from piton.exchange.sender import Sender
 from piton.run import FileRecord
 from piton.run.names import key_for
 from piton.store import Store
 from piton.transfer import Stored, Transfer
 
 # Coach looks for its markers by prefix, so `.lockfile` would stop its readers for ever.
-_NEVER_PUBLISHED = (LOCK, READY, FINISHED, OURS)
+_NEVER_PUBLISHED = (LOCK, READY, FINISHED, OWN_PREFIX)
 
 
 class Publisher:
@@ -24,7 +24,7 @@ class Publisher:
         self._source = source
         self._target = target
         self._transfer = Transfer(target)
-        self._sender = Sender(target, secrets.token_hex(16), run=source.url, lease=lease)
+        self._writer = PrefixWriter(target, secrets.token_hex(16), run=source.url, lease=lease)
 
     def publish(self, files: Sequence[FileRecord]) -> None:
         """Make the target hold these files, and none of those that were published before."""
@@ -33,42 +33,44 @@ class Publisher:
         self._refuse_the_run(wanted)
         coach_pointer = self._missing_coach_pointer(wanted)
         keys = {*wanted, pointers.COACH} if coach_pointer else {*wanted}
-        sender = self._sender
-        with sender.locked():
-            sender.mark(FINISHED, False)
-            changed = {key for key, item in wanted.items() if sender.intact(key) != item.content}
-            in_use = [key for key in changed if key in plain and sender.has_written(key)]
-            sender.expect(changed | keys.difference(wanted), in_use=in_use)
+        writer = self._writer
+        with writer.locked():
+            writer.set_marker(FINISHED, False)
+            changed = {
+                key for key, item in wanted.items() if writer.stored_content(key) != item.content
+            }
+            in_use = [key for key in changed if key in plain and writer.has_written(key)]
+            writer.expect(changed | keys.difference(wanted), in_use=in_use)
             self._copy({key: plain[key] for key in plain if key in changed})
             for key in sorted(changed & pointing.keys(), key=pointers.write_order):
                 self._copy({key: pointing[key]})
             if coach_pointer:
                 self._target.put(pointers.COACH, coach_pointer)
-            sender.check()
-            self._target.delete(sender.others(keys))
-            sender.settle(keys)
-            sender.mark(READY, True)
+            writer.check()
+            self._target.delete(writer.obsolete_keys(keys))
+            writer.keep_only(keys)
+            writer.set_marker(READY, True)
 
     def finish(self) -> None:
         """Tell readers that the run ended well."""
-        with self._sender.locked():
-            if self._sender.torn:
+        with self._writer.locked():
+            if self._writer.torn:
                 raise DamagedError(f"{self._target.url} is half written; publish it again first")
-            self._sender.mark(FINISHED, True)
+            self._writer.set_marker(FINISHED, True)
         self.close()
 
     def close(self) -> None:
         """Tell readers that this writer stopped, though the run may go on."""
-        self._sender.close()
+        self._writer.close()
 
     def cancel(self) -> None:
         """From another thread: end the copy in flight soon."""
         self._transfer.cancel()
 
     def _copy(self, objects: dict[str, Stored]) -> None:
-        self._sender.flush()
+        self._writer.flush()
         self._transfer.copy(self._source, [(item, key) for key, item in objects.items()])
-        self._sender.wrote({key: item.content for key, item in objects.items()})
+        self._writer.wrote({key: item.content for key, item in objects.items()})
 
     def _refuse_the_run(self, wanted: dict[str, Stored]) -> None:
         for key in wanted:

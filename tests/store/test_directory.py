@@ -21,7 +21,9 @@ def test_opening_and_reading_create_nothing(tmp_path):
     assert os.listdir(tmp_path) == []
 
 
-@pytest.mark.parametrize("url", ["", "gs://bucket/x", "s3:/bucket", "s3://Bucket", "s3://abc/../x"])
+@pytest.mark.parametrize(
+    "url", ["", "https://host/x", "s3:/bucket", "s3://Bucket", "s3://abc/../x"]
+)
 def test_a_bad_url_is_refused(url):
     with pytest.raises(ConfigError, match="URL"):
         open_store(url)

@@ -1,3 +1,5 @@
+import base64
+import hashlib
 import json
 import re
 from email.utils import formatdate
@@ -7,6 +9,8 @@ from click.testing import CliRunner
 from minio.credentials import AssumeRoleProvider
 
 from piton.errors import StoreError
+from piton.store import Body
+from piton.store.s3.client import Request
 from piton_sidecar.cli import kubectl
 from piton_sidecar.cli.doctor import command
 from tests.support import ROOT
@@ -81,7 +85,37 @@ def test_the_plugin_examines_the_jobs_own_endpoint(minio, s3_url, tmp_path, monk
     assert result.exit_code == 0, result.output
 
 
-def test_a_missing_fence_fails_and_a_wrong_clock_warns(proxy, s3_url):
+@pytest.mark.parametrize(
+    ("rule", "state"),
+    [
+        (None, "warning"),
+        ("<Prefix>other/</Prefix>", "warning"),
+        ("<Tag><Key>a</Key><Value>b</Value></Tag>", "warning"),
+        ("<Prefix>run/</Prefix>", "ok"),
+    ],
+)
+def test_a_bucket_that_keeps_old_versions_gets_a_warning(minio, s3_url, rule, state):
+    def configure(name, text):
+        md5 = {"content-md5": base64.b64encode(hashlib.md5(text.encode()).digest()).decode()}
+        request = Request("configure", "PUT", "", {name: ""}, md5, Body.of(text.encode()))
+        minio.store(s3_url).client.call(request)
+
+    assert doctor(s3_url)[1]["versioning"]["state"] == "ok"
+    configure(
+        "versioning", "<VersioningConfiguration><Status>Enabled</Status></VersioningConfiguration>"
+    )
+    if rule:
+        configure(
+            "lifecycle",
+            f"<LifecycleConfiguration><Rule><Status>Enabled</Status><Filter>{rule}</Filter>"
+            "<NoncurrentVersionExpiration><NoncurrentDays>1</NoncurrentDays>"
+            "</NoncurrentVersionExpiration></Rule></LifecycleConfiguration>",
+        )
+    failed, findings = doctor(s3_url)
+    assert (failed, findings["versioning"]["state"]) == ({}, state)
+
+
+def test_no_put_if_absent_fails_and_a_wrong_clock_warns(proxy, s3_url):
     proxy.strip("If-None-Match")  # noqa: B005
     proxy.answer(403, headers={"Date": formatdate(0, usegmt=True)}, method="HEAD")
     failed, findings = doctor(s3_url)

@@ -97,12 +97,16 @@ def test_a_connection_that_was_closed_while_idle_costs_no_attempt(proxy, s3_url)
     assert store.get("k") == b"x"
 
 
-def test_a_create_whose_reply_was_lost_recognises_its_own_object(faulty, proxy):
+@pytest.mark.parametrize("data", [b"mine", b""])
+@pytest.mark.parametrize("kept_alive", [False, True])
+def test_a_create_whose_reply_was_lost_recognises_its_own_object(faulty, proxy, data, kept_alive):
+    if kept_alive:  # On such a connection libcurl would send the request again by itself.
+        list(faulty.list())
     proxy.drop_reply(method="PUT", times=1)
-    faulty.put("k", b"mine", if_absent=True)
+    faulty.put("k", data, if_absent=True)
     assert [request.status for request in proxy.seen(method="PUT")] == [200, 412]
     with pytest.raises(AlreadyExistsError):
-        faulty.put("k", b"mine", if_absent=True)
+        faulty.put("k", data, if_absent=True)
 
 
 def test_a_create_whose_reply_was_lost_does_not_claim_a_rivals_object(faulty, proxy):

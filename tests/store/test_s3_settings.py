@@ -1,9 +1,12 @@
 """Endpoints, regions, TLS and encryption."""
 
+import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+import certifi
 import pytest
 
 from piton.config import Storage
@@ -30,6 +33,7 @@ def secure_url(secure_minio, monkeypatch):
         (("abc", "eu-west-1", None), "https://abc.s3.eu-west-1.amazonaws.com/a%20b"),
         (("a.b", "eu-west-1", None), "https://s3.eu-west-1.amazonaws.com/a.b/a%20b"),
         (("abc", "cn-north-1", None, "path"), "https://s3.cn-north-1.amazonaws.com.cn/abc/a%20b"),
+        (("a_b", "eu-west-1", None), "https://s3.eu-west-1.amazonaws.com/a_b/a%20b"),
         (("abc", "auto", "https://store.test:443/"), "https://store.test/abc/a%20b"),
         (("abc", "auto", "http://[::1]:9000"), "http://[::1]:9000/abc/a%20b"),
         (("abc", "auto", "http://store.test", "virtual"), "http://abc.store.test/a%20b"),
@@ -68,6 +72,39 @@ def test_a_private_ca_is_trusted_only_when_given(secure_url, monkeypatch, tmp_pa
     with pytest.raises(StoreError, match=r"cannot trust.*caSecretRef"):
         open_store(secure_url).get("k")
     assert S3Store(secure_url, verify=False).get("k") == path.read_bytes()
+
+
+def test_a_rotated_ca_bundle_is_read_again(secure_url, secure_minio, tmp_path):
+    bundle = tmp_path / "ca.pem"
+    bundle.write_text(Path(certifi.where()).read_text())
+    store = S3Store(secure_url, verify=str(bundle))
+    with pytest.raises(StoreError, match="cannot trust"):
+        list(store.list())
+    bundle.write_text(Path(secure_minio.ca_bundle).read_text())
+    assert list(store.list()) == list(S3Store(secure_url, verify=str(bundle)).list()) == []
+
+
+@pytest.mark.parametrize("name", ["SSL_CERT_FILE", "SSL_CERT_DIR"])
+def test_the_systems_certificates_are_those_of_openssl(secure_url, monkeypatch, tmp_path, name):
+    shutil.copy(os.environ["AWS_CA_BUNDLE"], tmp_path / "ca.pem")
+    subprocess.run(["openssl", "rehash", tmp_path], check=True)
+    monkeypatch.delenv("AWS_CA_BUNDLE")
+    monkeypatch.setenv(name, str(tmp_path / "ca.pem" if name == "SSL_CERT_FILE" else tmp_path))
+    assert list(S3Store(secure_url).list()) == []
+
+
+def test_a_connection_that_was_not_verified_is_not_used_by_a_store_that_verifies(
+    secure_url, monkeypatch
+):
+    monkeypatch.delenv("AWS_CA_BUNDLE")
+    S3Store(secure_url, verify=False).put("k", b"x")
+    with pytest.raises(StoreError, match="cannot trust"):
+        S3Store(secure_url).get("k")
+
+
+def test_a_certificate_for_another_name_is_refused(secure_url, secure_minio):
+    with pytest.raises(StoreError, match="cannot trust"):
+        S3Store(secure_url, endpoint=f"https://localhost:{secure_minio.port}").get("k")
 
 
 def test_a_ca_bundle_works_as_windows_saves_it(secure_url, secure_minio, tmp_path):
@@ -124,6 +161,35 @@ def test_a_redirect_gives_the_region_but_is_never_followed(proxy, s3_url):
     with pytest.raises(StoreError, match="TemporaryRedirect"):
         store.get("k")
     assert {request.key for request in proxy.requests} == {"run/k"}
+
+
+def test_the_command_line_sets_the_kms_key_and_the_addressing(secure_url, secure_minio, tmp_path):
+    write(tmp_path / "out/step-1/DONE", 1)
+    piton = [sys.executable, "-m", "piton_sidecar"]
+    push = ["push", tmp_path / "out", secure_url, "--marker", "DONE", "--kms-key-id", "test-key"]
+    subprocess.run([*piton, *push], check=True)
+    store = open_store(secure_url)
+    replies = [store.client.call(Request("read", "HEAD", f"run/{i.key}")) for i in store.list()]
+    assert {reply.headers.get("x-amz-server-side-encryption") for reply in replies} == {"aws:kms"}
+
+    with Proxy(secure_minio) as proxy:
+        proxy.answer(403)
+        env = os.environ | {"AWS_ENDPOINT_URL": "http://store.test", "http_proxy": proxy.endpoint}
+        for words in (["ls", secure_url], ["run", "--store", secure_url, "--logs", tmp_path]):
+            proxy.requests.clear()
+            rest = ["--retry-for", "0", "--", "true"] if words[0] == "run" else []
+            subprocess.run([*piton, *words, "--addressing", "virtual", *rest], env=env)
+            hosts = {request.headers["host"] for request in proxy.requests}
+            assert hosts == {f"{secure_url.split('/')[2]}.store.test"}
+
+
+def test_a_first_request_leaves_out_what_is_slow_to_import(secure_url):
+    script = (
+        "import sys, piton.store, piton.transfer\n"
+        f"piton.store.open_store({secure_url!r}).put('k', b'')\n"
+        "print({'botocore', 'minio', 'pydantic', 'ssl', 'urllib3'} & set(sys.modules))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
 
 
 def test_a_start_leaves_out_what_is_slow_to_import(s3_url):

@@ -10,6 +10,7 @@ Each fault takes the same selectors, and applies until `clear()` or `rule.remove
 
 import http.client
 import re
+import select
 import socket
 import threading
 import time
@@ -151,7 +152,7 @@ class Proxy:
         def effect(plan, rule):
             headers = plan.request.headers
             if [headers.pop(name.lower()) for name in names if name.lower() in headers]:
-                self._sign(plan.request)
+                self.sign(plan.request)
 
         return self._add(effect, **selectors)
 
@@ -202,7 +203,8 @@ class Proxy:
             rule.effect(plan, rule)
         return plan
 
-    def _sign(self, request):
+    def sign(self, request):
+        """Sign a request again after changing it."""
         from minio.credentials import Credentials
         from minio.signer import sign_v4_s3
 
@@ -249,6 +251,17 @@ class _Handler(BaseHTTPRequestHandler):
             self._follow(self.server.proxy._plan(request), request)
         finally:
             request.body = b""
+
+    def do_CONNECT(self):
+        """A tunnel, which leads to the proxy's server whatever host is asked for."""
+        headers = {name.lower(): value for name, value in self.headers.items()}
+        self.server.proxy.requests.append(Request("CONNECT", self.path, headers, b""))
+        self.close_connection = True
+        with socket.create_connection(("127.0.0.1", self.server.proxy.server.port)) as upstream:
+            self.wfile.write(b"HTTP/1.1 200 Connected\r\nETag: of-the-proxy\r\n\r\n")
+            other = {self.connection: upstream, upstream: self.connection}
+            while data := (source := select.select(other, [], [])[0][0]).recv(_STEP):
+                other[source].sendall(data)
 
     do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = _serve
 

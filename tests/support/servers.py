@@ -188,7 +188,7 @@ def _make_certificates(directory):
     authority = "-subj /CN=piton-test-ca -keyout ca.key -out ca.crt -addext keyUsage=keyCertSign"
     server = (
         "-subj /CN=localhost -keyout private.key -out public.crt -CA ca.crt -CAkey ca.key "
-        "-addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE"
+        "-addext subjectAltName=IP:127.0.0.1,DNS:store.test -addext basicConstraints=CA:FALSE"
     )
     for arguments in (authority, server):
         subprocess.run(new + arguments.split(), cwd=directory, check=True, capture_output=True)

@@ -14,11 +14,13 @@ from piton.store import Body, S3Store, Store, check_put_if_absent, open_store
 from piton.store.http.session import UntrustedServerError
 from piton.store.s3.client import Request, http_time
 from piton.store.s3.replies import ErrorReply
+from piton.urls import split_url
 from piton_sidecar.cli import options, report
 from piton_sidecar.logs import inert
 
 _DATA = b"Written by `piton doctor`, and safe to delete.\n"
 _CLOCK_SECONDS = 60
+_VERSION = "x-amz-version-id"
 _COLOURS = {"ok": "green", "warning": "yellow", "failed": "red", "skipped": None}
 
 
@@ -33,7 +35,7 @@ class Finding:
 @options.url
 @options.as_json
 def command(url: str, as_json: bool) -> None:
-    """Check that a run could be stored at URL, and say what to mend.
+    """Check that a run could be stored at URL, and say what to fix.
 
     It tries each kind of request on objects of its own, which it then deletes. It is safe
     beside a running job.
@@ -67,7 +69,7 @@ def _connection(store: S3Store) -> Iterator[Finding]:
     address = store.client.address
     server = address.server
     # Unsigned, so that the network is judged apart from the credentials.
-    stranger = S3Store(
+    unsigned = S3Store(
         store.url,
         endpoint=address.endpoint,
         region=address.region,
@@ -77,14 +79,14 @@ def _connection(store: S3Store) -> Iterator[Finding]:
         timeout=10,
     )
     try:
-        headers = stranger.client.call(Request("reach", "HEAD", handled=range(300, 500))).headers
+        headers = unsigned.client.call(Request("reach", "HEAD", handled=range(300, 500))).headers
     except ErrorReply as reply:
         headers = reply.headers
     except PitonError as error:
         untrusted = isinstance(error, UntrustedServerError)
         yield Finding("TLS" if untrusted else "endpoint", "failed", str(error))
         return
-    yield Finding("endpoint", "ok", f"{server.geturl()}, region {stranger.client.address.region}")
+    yield Finding("endpoint", "ok", f"{server.geturl()}, region {unsigned.client.address.region}")
     if server.scheme == "https":
         yield Finding("TLS", "ok", "the certificate is trusted")
     else:
@@ -109,7 +111,7 @@ def _connection(store: S3Store) -> Iterator[Finding]:
     yield Finding("credentials", "ok", source)
 
 
-def _clock(date: str | None) -> Finding:
+def _clock(date: str) -> Finding:
     if not date:
         return Finding("clock", "skipped", "the store does not tell the time")
     skew = abs(http_time(date) - time.time())
@@ -120,12 +122,48 @@ def _clock(date: str | None) -> Finding:
     )
 
 
+def _versioning(store: S3Store, key: str) -> Finding:
+    """An object's own headers tell, so the check needs no permission on the bucket."""
+    prefix = f"{split_url(store.url)[1]}/".lstrip("/")
+    try:
+        version = store.client.call(Request("read", "HEAD", prefix + key)).headers.get(_VERSION)
+    except PitonError:
+        return Finding("versioning", "skipped", "it needs a read")
+    if version in ("", "null"):
+        return Finding("versioning", "ok", "a deleted object frees its space")
+    if _expires_old_versions(store, prefix):
+        return Finding("versioning", "ok", "it is on, and a lifecycle rule expires old versions")
+    return Finding(
+        "versioning",
+        "warning",
+        "the bucket keeps old versions, so retention frees no space and the lock adds thousands of "
+        "versions a day; suspend versioning, or make sure that a lifecycle rule expires noncurrent "
+        "versions and delete markers",
+    )
+
+
+def _expires_old_versions(store: S3Store, prefix: str) -> bool:
+    """False also where the credentials may not read the rules."""
+    request = Request("read", "GET", query={"lifecycle": ""}, expect="LifecycleConfiguration")
+    try:
+        rules = store.client.call(request).document.iterfind("Rule")
+    except PitonError:
+        return False
+    return any(
+        rule.findtext("Status") == "Enabled"
+        and rule.find("NoncurrentVersionExpiration") is not None
+        and prefix.startswith(rule.findtext(".//Prefix") or "")
+        and all(part.tag in ("Filter", "And", "Prefix") for part in rule.iterfind("Filter//"))
+        for rule in rules
+    )
+
+
 class _Permissions:
     def __init__(self, store: Store) -> None:
         self._store = store
         stem = f".doctor-{secrets.token_hex(4)}"
-        self._key, self._fence, self._parts, self._copy = self._keys = [
-            f"{stem}-{name}" for name in ("object", "fence", "parts", "copy")
+        self._key, self._probe, self._parts, self._copy = self._keys = [
+            f"{stem}-{name}" for name in ("object", "probe", "parts", "copy")
         ]
 
     def findings(self) -> Iterator[Finding]:
@@ -135,7 +173,7 @@ class _Permissions:
         write = self._try("write", "s3:PutObject", lambda: store.put(self._key, _DATA))
         checks: list[tuple[str, str, Callable[[], object]]] = [
             ("read", "s3:GetObject", self._read),
-            ("put-if-absent", "s3:PutObject", lambda: check_put_if_absent(store, self._fence)),
+            ("put-if-absent", "s3:PutObject", lambda: check_put_if_absent(store, self._probe)),
             ("multipart", "s3:PutObject", self._multipart),
             (
                 "abort upload",
@@ -152,6 +190,8 @@ class _Permissions:
             return
         try:
             yield write
+            if isinstance(store, S3Store):
+                yield _versioning(store, self._key)
             yield from (self._try(*check) for check in checks)
         except BaseException:
             with suppress(PitonError):

@@ -50,7 +50,7 @@ def command(
     """
     spec = {
         "role": "Follower",
-        "storage": {"url": url},
+        "storage": {"url": url} | options.store_settings(),
         "checkpoints": {"path": directory, "include": list(include)},
         "samples": {"path": samples},
         "logs": {"path": logs},

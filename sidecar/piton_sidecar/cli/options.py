@@ -1,7 +1,7 @@
 """Options that several commands share, and their way into the settings."""
 
 from collections.abc import Callable
-from functools import reduce
+from functools import partial, reduce
 from typing import TYPE_CHECKING, Any, TypeVar, get_args
 
 import click
@@ -39,7 +39,26 @@ def together(*options: Callable[[F], F]) -> Callable[[F], F]:
     return lambda function: reduce(lambda inner, add: add(inner), reversed(options), function)
 
 
-url = click.argument("url", shell_complete=directories)
+def _note_store_flag(context: click.Context, param: click.Parameter, value: object) -> None:
+    context.meta[f"piton.{param.name}"] = value
+
+
+def store_settings() -> dict[str, Any]:
+    """What the flags in `store` gave. They are no arguments of their command."""
+    meta = context.meta if (context := click.get_current_context(silent=True)) else {}
+    return {"addressing": meta.get("piton.addressing"), "kmsKeyId": meta.get("piton.kms_key_id")}
+
+
+_store_flag = partial(click.option, expose_value=False, callback=_note_store_flag)
+store = together(
+    _store_flag(
+        "--addressing",
+        type=click.Choice(["auto", "path", "virtual"]),
+        help="Whether the bucket's name goes in the path or in the host name. [auto]",
+    ),
+    _store_flag("--kms-key-id", metavar="KEY", help="Encrypt new objects with this KMS key."),
+)
+url = together(click.argument("url", shell_complete=directories), store)
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 layout = click.option(
     "--layout",
@@ -103,7 +122,7 @@ def storage_at(url: str, *, allow_unfenced: bool | None = None) -> Storage:
     """Under `kubectl piton`, with the rest of the job's storage settings."""
     context = click.get_current_context(silent=True)
     job = context.find_object(Storage) if context else None
-    flags = given({"url": url, "allowUnfenced": allow_unfenced})
+    flags = given({"url": url, "allowUnfenced": allow_unfenced} | store_settings())
     return validated(Storage, (job.model_dump() if job else {}) | flags)
 
 

@@ -45,6 +45,7 @@ _VARIABLE = re.compile(r"\$[({]?[A-Za-z_]\w*[)}]?")
     help=f"How long the store may be down at the start or the end. [{DEFAULT_PATIENCE:g}]",
 )
 @options.unfenced
+@options.store
 @click.option("--nodes", type=options.POSITIVE, metavar="N", help="Nodes that train together.")
 @click.option("--node-rank", type=click.IntRange(min=0), metavar="R", help="This node, from 0.")
 @click.option("--attempt", metavar="ID", help="The same on all nodes, and new for each launch.")
@@ -90,7 +91,8 @@ def _spec(flags: dict[str, Any]) -> dict[str, Any]:
     names = ("keep_last", "keep_every_steps", "keep_best", "metric", "mode")
     return options.given(
         {
-            "storage": {"url": flags["store"], "allowUnfenced": flags["allow_unfenced"]},
+            "storage": {"url": flags["store"], "allowUnfenced": flags["allow_unfenced"]}
+            | options.store_settings(),
             "checkpoints": {
                 "path": flags["checkpoints"],
                 "layout": options.layout_settings(flags["layout"], flags["marker"]),

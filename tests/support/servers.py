@@ -18,7 +18,7 @@ from pathlib import Path
 from piton.errors import StoreError
 from piton.store import Credentials, S3Store
 from piton.store.s3.client import Request
-from piton.store.s3.replies import Refusal
+from piton.store.s3.replies import ErrorReply
 from tests.support import tool
 from tests.support.wait import until
 
@@ -124,7 +124,7 @@ class Server:
             store.client.call(Request("create", "PUT", handled=(409,)))
         except StoreError:
             return False
-        except Refusal:
+        except ErrorReply:
             pass
         try:
             store.put("ready", b"yes")
@@ -188,7 +188,7 @@ def _make_certificates(directory):
     authority = "-subj /CN=piton-test-ca -keyout ca.key -out ca.crt -addext keyUsage=keyCertSign"
     server = (
         "-subj /CN=localhost -keyout private.key -out public.crt -CA ca.crt -CAkey ca.key "
-        "-addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE"
+        "-addext subjectAltName=IP:127.0.0.1,DNS:store.test -addext basicConstraints=CA:FALSE"
     )
     for arguments in (authority, server):
         subprocess.run(new + arguments.split(), cwd=directory, check=True, capture_output=True)

@@ -9,11 +9,11 @@ import xxhash
 
 from piton.errors import AlreadyExistsError, UnfencedStoreError
 from piton.run.names import key_for, parents
+from piton.run.streams import HEADS, Head, read_head
 from piton.store import Store
-from piton.streams import HEADS, Head, read_head
 
 MAX_NAMES = 100_000
-"""A launch remembers the names that it gave out. EarlierStreams this many it begins another folder."""
+"""A launch remembers the names that it gave out. Past this many it begins another folder."""
 RECENT_OBJECTS = 1000
 RECENT_SECONDS = 120
 

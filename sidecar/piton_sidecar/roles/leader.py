@@ -219,9 +219,7 @@ class Leader(Node):
             raise DiskError(committer.progress.unreadable)
         if succeeded and not (self._writer.entry.newest or observer.look().tree):
             where = observer.settings.path
-            self.status.warn(
-                "NothingSaved", f"the trainer saved nothing in {where}; check it"
-            )
+            self.status.warn("NothingSaved", f"the trainer saved nothing in {where}; check it")
         committer.uploader.drop_draft()
         committer.collect_garbage()
 

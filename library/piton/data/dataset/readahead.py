@@ -6,36 +6,42 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
-from piton.data.dataset.sources import Blob
+from piton.data.dataset.sources import ObjectVersion
 from piton.errors import ConfigError
+from piton.store.http.executor import LoopExecutor
 
 MIB = 1 << 20
-Fetch = Callable[[Blob, int, memoryview], None]
+Fetch = Callable[[ObjectVersion, int, memoryview], None]
 """Fills the whole view with a blob's bytes from an offset, or raises."""
 
 _UNPLANNED_READ = 64 << 10
-_REQUESTS_PER_THREAD = 4
+_QUEUED_PER_REQUEST = 4
 _NOTHING = memoryview(b"")
 
 
 @dataclass(frozen=True, slots=True)
-class Limits:
+class ReadAheadLimits:
     memory: int = 32 * MIB
     """No request is made ahead of need while this many bytes are held or on their way."""
     block: int = 4 * MIB
-    threads: int = 32
+    requests: int = 32
+    share_a_thread: bool = True
+    """Whether requests to S3 share one. Not for a `fetch` that also waits for a disk."""
 
 
 class ReadAhead:
     """Yields a file for each (blob, first offset). A file is good until the next is taken."""
 
-    def __init__(self, fetch: Fetch, spans: Iterable[tuple[Blob, int]], limits: Limits) -> None:
+    def __init__(
+        self, fetch: Fetch, spans: Iterable[tuple[ObjectVersion, int]], limits: ReadAheadLimits
+    ) -> None:
         self.fetch, self.limits = fetch, limits
         self._spans = iter(spans)
-        self._files: deque[BlobFile] = deque()
+        self._files: deque[ObjectFile] = deque()
         self._held = self._requests = 0
         self._spare: list[memoryview] = []
-        self._pool = ThreadPoolExecutor(limits.threads, thread_name_prefix="piton-read")
+        self._threads = ThreadPoolExecutor(limits.requests, thread_name_prefix="piton-read")
+        self._loop = LoopExecutor(limits.requests, thread_name="piton-read")
         self._pid = os.getpid()
 
     def __enter__(self) -> "ReadAhead":
@@ -43,12 +49,13 @@ class ReadAhead:
 
     def __exit__(self, *_: object) -> None:
         if os.getpid() == self._pid:  # A forked copy has the pool's locks but not its threads.
-            self._pool.shutdown(wait=False, cancel_futures=True)
+            for executor in (self._threads, self._loop):
+                executor.shutdown(wait=False, cancel_futures=True)
         # Each file refers back to us, so the blocks would otherwise wait for the collector.
         self._files.clear()
         self._spare.clear()
 
-    def __iter__(self) -> Iterator["BlobFile"]:
+    def __iter__(self) -> Iterator["ObjectFile"]:
         while self._files or self._open_next():
             file = self._files[0]
             self.top_up()
@@ -59,26 +66,28 @@ class ReadAhead:
     def _open_next(self) -> bool:
         span = next(self._spans, None)
         if span is not None:
-            self._files.append(BlobFile(self, *span))
+            self._files.append(ObjectFile(self, *span))
         return span is not None
 
     def top_up(self) -> None:
         if os.getpid() != self._pid:
             raise ConfigError("a dataset's iterator crossed a fork; call iter() in the new process")
-        most = self.limits.threads * _REQUESTS_PER_THREAD
+        most = self.limits.requests * _QUEUED_PER_REQUEST
         while self._held < self.limits.memory and self._requests < most:
             file = self._files[-1]
             if file.requested < file.blob.size:
                 start = file.requested
                 view = self._allocate(min(self.limits.block, file.blob.size - start))
-                file.blocks[start] = view, self._pool.submit(self.fetch, file.blob, start, view)
+                shares = self.limits.share_a_thread and file.blob.url.startswith("s3://")
+                executor = self._loop if shares else self._threads
+                file.blocks[start] = view, executor.submit(self.fetch, file.blob, start, view)
                 file.requested += len(view)
                 self._held += len(view)
                 self._requests += 1
             elif len(self._files) >= most or not self._open_next():
                 return
 
-    def drop(self, file: "BlobFile", end: int) -> None:
+    def drop(self, file: "ObjectFile", end: int) -> None:
         """Give up the blocks of `file` that start before `end`, requested or not."""
         for start in [start for start in file.blocks if start < end]:
             view, request = file.blocks.pop(start)
@@ -98,10 +107,10 @@ class ReadAhead:
         return memoryview(bytearray(size))
 
 
-class BlobFile:
+class ObjectFile:
     """A seekable binary file. Not an io class: their layers would copy every byte again."""
 
-    def __init__(self, ahead: ReadAhead, blob: Blob, start: int) -> None:
+    def __init__(self, ahead: ReadAhead, blob: ObjectVersion, start: int) -> None:
         self.blob = blob
         self.blocks: dict[int, tuple[memoryview, Future[None]]] = {}
         self.requested = start - start % ahead.limits.block

@@ -1,0 +1,121 @@
+"""Moving files in and out of a store: in parallel, verified, and in bounded memory."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from piton.errors import ChangedError, DiskError
+from piton.staging import staged_file
+from piton.store.base import Multipart, ObjectInfo, Store
+from piton.store.cancel import Scope
+from piton.transfer.content import PART_SIZE, Content, Download, Stored, Upload, part_sizes
+from piton.transfer.download import ObjectDownload, cannot_write
+from piton.transfer.limits import default_concurrency
+from piton.transfer.local_file import LocalFile
+from piton.transfer.upload import FileUpload, ObjectCopy, ObjectWrite
+from piton.transfer.workers import Task, Workers
+
+_ABORT_SECONDS = 10.0
+
+
+class Transfer:
+    """Parallel across files and their parts. Several threads may call it at once.
+
+    `workers` bounds the requests of each call; 0 works inline and in order, and the default follows
+    the container's limits. Each part that was stored or received is counted in `meter`.
+    """
+
+    def __init__(
+        self,
+        store: Store,
+        *,
+        workers: int | None = None,
+        part_size: int = PART_SIZE,
+    ) -> None:
+        self.store = store
+        self._part_size = part_size
+        concurrency = default_concurrency()
+        if workers is not None:
+            concurrency = replace(concurrency, requests=workers, streams=workers)
+        self._workers = Workers(concurrency)
+
+    def upload(self, uploads: Iterable[Upload]) -> list[Content]:
+        """Raise ChangedError if a file changes or vanishes, and DiskError if it is unreadable."""
+        files = [FileUpload(self.store, upload, self._part_size) for upload in uploads]
+        self._send(files)
+        return [file.content() for file in files]
+
+    def copy(self, source: Store, pairs: Iterable[tuple[Stored, str]]) -> None:
+        """Copy objects to keys of this store: inside the server if it can, else verified."""
+        self._send([ObjectCopy(self.store, key, source, stored) for stored, key in pairs])
+
+    def download(self, downloads: Iterable[Download]) -> None:
+        """Nothing is fsynced. After a power cut, trust a file only if it still `matches`."""
+        downloads = list(downloads)
+        infos = self._stat(each.key for each in downloads if not (each.content or each.info))
+        objects = (
+            ObjectDownload(self.store, each, each.content or each.info or infos[each.key])
+            for each in downloads
+        )
+        # A file takes one write at a time, so the streams are spread over the files.
+        numbered = (pair for each in objects for pair in enumerate(each.tasks()))
+        tasks = (task for _, task in sorted(numbered, key=lambda pair: pair[0]))
+        self._workers.run(tasks, on_loops=self.store.uses_event_loop)
+
+    def fetch(self, key: str, path: Path) -> None:
+        """One object, which gets its name only when it is complete and on disk."""
+        try:
+            with staged_file(Path(path), fsync=True) as staged:
+                self.download([Download(key, staged)])
+        except OSError as error:
+            raise cannot_write(path, error) from error
+
+    def matches(self, path: Path, content: Content) -> bool:
+        """Whether a local file has this content. A missing or unreadable one does not."""
+
+        def compare(index: int, size: int) -> None:
+            with file.part(index * content.part_size, size) as (digest, _):
+                if size and digest != content.parts[index]:
+                    raise ChangedError(f"{path} differs")
+
+        try:
+            file = LocalFile(path)
+            if file.size != content.size:
+                return False
+            sizes = enumerate(part_sizes(content.size, content.part_size))
+            tasks = (Task(size, partial(compare, index, size)) for index, size in sizes)
+            self._workers.run(tasks, on_loops=False, report=False)
+        except (ChangedError, DiskError):
+            return False
+        return True
+
+    def cancel(self) -> None:
+        """Calls in flight, and all later ones, raise CancelledError. Safe in a signal handler."""
+        self._workers.scope.cancel()
+
+    def _send(self, objects: Sequence[ObjectWrite]) -> None:
+        try:
+            tasks = (task for each in objects for task in each.tasks())
+            self._workers.run(tasks, on_loops=self.store.uses_event_loop)
+        except BaseException:
+            if unfinished := [each.unfinished for each in objects if each.unfinished]:
+                _abort(unfinished)
+            raise
+
+    def _stat(self, keys: Iterable[str]) -> dict[str, ObjectInfo]:
+        infos: dict[str, ObjectInfo] = {}
+
+        def stat(key: str) -> None:
+            infos[key] = self.store.stat(key)
+
+        tasks = (Task(0, partial(stat, key)) for key in keys)
+        self._workers.run(tasks, on_loops=self.store.uses_event_loop, report=False)
+        return infos
+
+
+def _abort(uploads: Iterable[Multipart]) -> None:
+    """In a scope of its own: the caller's may be cancelled, and the store may be silent."""
+    with Scope(timeout=_ABORT_SECONDS).active():
+        for upload in uploads:
+            upload.abort()

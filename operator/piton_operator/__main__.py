@@ -13,7 +13,7 @@ import kopf
 
 from piton_operator.builders.containers import DEFAULT_RESOURCES, SidecarDefaults
 from piton_operator.runtime.api import PODS, Api
-from piton_operator.runtime.controller import Controller, Options
+from piton_operator.runtime.controller import Controller, OperatorOptions
 from piton_operator.runtime.handlers import make_registry, make_settings
 
 log = logging.getLogger("piton_operator")
@@ -52,12 +52,12 @@ def main(log_format: str, **flags: Any) -> None:
     if not sidecar["image"] and "POD_NAME" not in os.environ:
         raise click.UsageError("outside a pod, give --sidecar-image")
     try:
-        asyncio.run(operate(Options(**flags), sidecar))
+        asyncio.run(operate(OperatorOptions(**flags), sidecar))
     except kopf.LoginError as error:
         raise click.ClickException(str(error)) from None
 
 
-async def operate(options: Options, sidecar: dict[str, Any]) -> None:
+async def operate(options: OperatorOptions, sidecar: dict[str, Any]) -> None:
     settings = make_settings(options)
     api = Api(options.kubeconfig, settings)
     try:

@@ -74,7 +74,7 @@ class Attach(Settings):
     """Serve pods that another controller creates."""
 
 
-class Policy(Settings):
+class LiveSpec(Settings):
     """The part of the spec that takes effect at once. The rest is frozen into each attempt."""
 
     model_config = ConfigDict(extra="ignore")
@@ -93,7 +93,7 @@ class Policy(Settings):
     """Delete the TrainingJob this long after it succeeded or failed. The bucket is untouched."""
 
 
-class Spec(Policy, Job):
+class Spec(LiveSpec, Job):
     """What to run, what to store, and where."""
 
     model_config = ConfigDict(extra="forbid")
@@ -138,6 +138,6 @@ def read_spec(training_job: Object) -> Spec:
 
 def frozen_hash(training_job: Object) -> str:
     """Changes when an edit needs a new attempt to take effect."""
-    live = {field.alias for field in Policy.model_fields.values()}
+    live = {field.alias for field in LiveSpec.model_fields.values()}
     frozen = {key: value for key, value in training_job["spec"].items() if key not in live}
     return hashlib.sha256(json.dumps(frozen, sort_keys=True).encode()).hexdigest()[:16]

@@ -23,12 +23,12 @@ Phase = Literal[
 ]
 
 
-class Record(Settings):
+class StatusModel(Settings):
     # After a downgrade, the status may hold fields of a later release.
     model_config = ConfigDict(extra="ignore")
 
 
-class Checkpoint(Record):
+class CheckpointStatus(StatusModel):
     """A checkpoint in the bucket."""
 
     id: str
@@ -47,7 +47,7 @@ class Checkpoint(Record):
     """When it was committed."""
 
 
-class EndedAttempt(Record):
+class EndedAttempt(StatusModel):
     """How an attempt ended."""
 
     number: int
@@ -63,7 +63,7 @@ class EndedAttempt(Record):
     """When the operator saw it end."""
 
 
-class Condition(Record):
+class Condition(StatusModel):
     """One aspect of the job's state."""
 
     type: str
@@ -82,7 +82,7 @@ class Condition(Record):
     """When the status last changed."""
 
 
-class JobStatus(Record):
+class JobStatus(StatusModel):
     """What the operator has seen and decided."""
 
     phase: Phase = "Pending"
@@ -118,10 +118,10 @@ class JobStatus(Record):
     completion_time: AwareDatetime | None = None
     """When the job succeeded or failed."""
 
-    last_checkpoint: Checkpoint | None = None
+    last_checkpoint: CheckpointStatus | None = None
     """The newest checkpoint in the bucket."""
 
-    restored_from: Checkpoint | None = None
+    restored_from: CheckpointStatus | None = None
     """The checkpoint from which the latest attempt started."""
 
     layout: str | None = None
@@ -136,7 +136,7 @@ class JobStatus(Record):
     def condition(self, kind: str) -> Condition | None:
         return next((item for item in self.conditions if item.type == kind), None)
 
-    def but(self, **changes: object) -> "JobStatus":
+    def updated(self, **changes: object) -> "JobStatus":
         return self.model_copy(update=changes)
 
     def as_object(self) -> Object:

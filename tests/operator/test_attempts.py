@@ -5,8 +5,8 @@ from datetime import timedelta
 
 import pytest
 
-from piton_operator.decide.model import Note
-from piton_operator.decide.objects import Job, Pod
+from piton_operator.decide.model import Cause
+from piton_operator.decide.objects import BatchJob, Pod
 from piton_sidecar.contract import EXIT_ANNOTATION, Notice, Outcome
 from tests.operator.world import World, checkpoint
 
@@ -144,7 +144,7 @@ def test_pod_on_a_dead_node_is_given_up_after_its_deadline():
     world = World()
     world.evict(*world.start())
     assert world.settle(120).attempt == 1
-    assert world.plan().wake_at == world.now + timedelta(seconds=5)
+    assert world.actions().wake_at == world.now + timedelta(seconds=5)
     assert world.settle(5).attempt == 2
 
 
@@ -278,7 +278,7 @@ def test_suspension_is_no_restart_and_resuming_applies_edits():
 
 def obstruct(world, pod, fault="FailedMount"):
     if fault == "FailedMount":
-        world.complaints[Pod(pod).uid] = Note(fault, 'secret "s4" not found')
+        world.warning_events[Pod(pod).uid] = Cause(fault, 'secret "s4" not found')
     elif fault == "Unschedulable":
         pod["status"]["conditions"] = [{"type": "PodScheduled", "status": "False"}]
     elif fault in ("ErrImagePull", "CreateContainerConfigError"):
@@ -304,7 +304,7 @@ def test_edit_replaces_an_attempt_that_cannot_start_for_free(fault, role):
     assert world.settle(3600).last_attempt is None
 
     edit(world)
-    next(world.steps(world.plan()))  # The operator dies after its first request.
+    next(world.steps(world.actions()))  # The operator dies after its first request.
     assert (world.status.last_attempt.reason, Pod(first).active) == ("Edited", True)
     assert (world.settle().phase, world.launched) == ("Pending", [1])
     world.reap()
@@ -347,10 +347,10 @@ def test_edit_spares_an_attempt_that_only_waits_or_has_trained(state):
 def test_refused_edit_of_an_attempt_without_pods_ends_it_once():
     world = World()
     world.settle()
-    world.complaints[Job(world.jobs[0]).uid] = Note("FailedCreate", "exceeded quota")
+    world.warning_events[BatchJob(world.jobs[0]).uid] = Cause("FailedCreate", "exceeded quota")
     edit(world)
     for _ in range(3):
-        list(world.steps(world.plan(refusal=Note("InvalidTemplate", "no such field"))))
+        list(world.steps(world.actions(refusal=Cause("InvalidTemplate", "no such field"))))
     assert (world.status.message, world.events.count("Edited")) == ("no such field", 1)
     assert (world.settle().attempt, world.status.restarts) == (2, 0)
 
@@ -386,7 +386,7 @@ def test_time_to_live_runs_from_the_end():
     world = World(ttlSecondsAfterFinished=100)
     world.end(*world.start(), 0)
     world.settle()
-    assert world.plan().wake_at == world.now + timedelta(seconds=100)
+    assert world.actions().wake_at == world.now + timedelta(seconds=100)
     assert world.settle(99)
     assert world.settle(1) is None
 
@@ -441,7 +441,7 @@ def test_operator_killed_at_any_step_yields_exactly_one_attempt(seed):
         faults[fault](rng.choice(pods))
         for _ in range(200):
             # It dies after one request or two, and remembers nothing.
-            steps = world.steps(world.plan())
+            steps = world.steps(world.actions())
             for _ in range(rng.randint(1, 2)):
                 next(steps, None)
             world.written = None

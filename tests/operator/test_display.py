@@ -5,7 +5,7 @@ from datetime import datetime
 import pytest
 
 from piton_operator.builders.attach import attach
-from piton_operator.decide.model import Note
+from piton_operator.decide.model import Cause
 from piton_operator.decide.objects import Pod
 from piton_sidecar.contract import EXIT_ANNOTATION, Notice
 from tests.operator.samples import DEFAULTS, template
@@ -43,7 +43,7 @@ def test_the_node_at_fault_comes_before_those_that_wait_for_it():
 def test_mount_failure_shows_only_until_the_pod_starts():
     world = World()
     [pod] = world.start(running=False)
-    world.complaints[Pod(pod).uid] = Note("FailedMount", 'secret "s3" not found')
+    world.warning_events[Pod(pod).uid] = Cause("FailedMount", 'secret "s3" not found')
     assert world.settle().message == 'secret "s3" not found'
     Pod(pod).container("piton")["state"] = {"running": {}}
     assert world.settle().message is None
@@ -126,5 +126,5 @@ def test_trainer_of_a_deployment_restarts_through_a_new_pod(role, replaced):
 
 
 def test_attach_without_the_webhook_says_so():
-    plan = World(attach={}).plan(webhook=False)
-    assert plan.status.condition("Healthy").reason == "WebhookDisabled"
+    actions = World(attach={}).actions(webhook=False)
+    assert actions.status.condition("Healthy").reason == "WebhookDisabled"

@@ -7,7 +7,7 @@ from datetime import UTC, datetime, timedelta
 from piton_operator.builders.attempt import build_job
 from piton_operator.decide.decision import decide
 from piton_operator.decide.model import Observed
-from piton_operator.decide.objects import Job, Pod
+from piton_operator.decide.objects import BatchJob, Pod
 from piton_operator.status import JobStatus
 from piton_sidecar.contract import EXIT_ANNOTATION, CheckpointInfo, Outcome, Status
 from tests.operator.samples import DEFAULTS, training_job
@@ -25,7 +25,7 @@ class World:
         self.now = START
         self.training_job = training_job(**spec)
         self.jobs, self.pods, self.events, self.launched = [], [], [], []
-        self.reports, self.complaints = {}, {}
+        self.reports, self.warning_events = {}, {}
         self.has_service, self.written, self.writes = False, None, 0
         self._uids = map(str, itertools.count())
 
@@ -38,45 +38,45 @@ class World:
 
     # The operator
 
-    def plan(self, **extra):
+    def actions(self, **extra):
         seen = Observed(
             now=self.now,
             training_job=copy.deepcopy(self.training_job),
-            jobs=[Job(job) for job in self.jobs],
+            jobs=[BatchJob(job) for job in self.jobs],
             pods=[Pod(pod) for pod in self.pods],
             has_service=self.has_service,
             reports=self.reports,
-            complaints=self.complaints,
+            warning_events=self.warning_events,
             written=self.written,
             **extra,
         )
         return decide(seen)
 
-    def steps(self, plan):
+    def steps(self, actions):
         """Carries the plan out, yielding after each request."""
-        for pod, code in plan.exits:
+        for pod, code in actions.exits:
             yield pod.body["metadata"]["annotations"].update({EXIT_ANNOTATION: str(code)})
-        if plan.status:
-            self.training_job["status"], self.written = plan.status.as_object(), self.now
+        if actions.status:
+            self.training_job["status"], self.written = actions.status.as_object(), self.now
             self.writes += 1
-            yield self.events.extend(event.reason for event in plan.events)
-        for job in plan.delete_jobs:
+            yield self.events.extend(event.reason for event in actions.events)
+        for job in actions.delete_jobs:
             yield self.jobs.remove(job.body)
-        for pod in plan.delete_pods:
+        for pod in actions.delete_pods:
             yield self.delete(pod.body)
-        if plan.create_service:
+        if actions.create_service:
             self.has_service = True
             yield
-        if plan.launch:
-            yield self._launch(plan.launch)
-        if plan.expire:
+        if actions.launch:
+            yield self._launch(actions.launch)
+        if actions.expire:
             self.training_job = None
             yield
 
     def settle(self, seconds=0):
         self.now += timedelta(seconds=seconds)
         for _ in range(10):
-            if not list(self.steps(self.plan())):
+            if not list(self.steps(self.actions())):
                 return self.training_job and self.status
         raise AssertionError("the operator does not come to rest")
 
@@ -140,9 +140,9 @@ class World:
 
     def _count_failure(self, pod):
         for job in self.jobs:
-            if Job(job).attempt == Pod(pod).attempt:
+            if BatchJob(job).attempt == Pod(pod).attempt:
                 job["status"]["failed"] = job["status"].get("failed", 0) + 1
-                if not Job(job).of_followers:
+                if not BatchJob(job).of_followers:
                     job["status"]["conditions"] = [{"type": "Failed", "status": "True"}]
 
     def delete(self, pod):

@@ -5,7 +5,7 @@ import re
 
 from piton_operator import names
 from piton_operator.builders.containers import SidecarDefaults
-from piton_operator.builders.inject import GRACE_SECONDS, Launch, find_trainer, inject
+from piton_operator.builders.inject import GRACE_SECONDS, NodePlacement, find_trainer, inject
 from piton_operator.names import Object
 from piton_operator.spec import RefusedError, Spec, read_spec
 
@@ -38,7 +38,9 @@ def attach(
     together = nodes > 1 and spec.role == "Trainer"
     attempt = {"value": _attempt(pod)} if together else POD_UID
     annotations[names.RANK_ANNOTATION] = str(rank)
-    return inject(pod, training_job, spec, Launch(nodes, {"value": str(rank)}, attempt), defaults)
+    return inject(
+        pod, training_job, spec, NodePlacement(nodes, {"value": str(rank)}, attempt), defaults
+    )
 
 
 def _place(pod: Object, spec: Spec, job: Object | None) -> tuple[int, int]:

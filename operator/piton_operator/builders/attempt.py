@@ -6,13 +6,13 @@ from piton_operator import names
 from piton_operator.builders.containers import SidecarDefaults
 from piton_operator.builders.inject import (
     GRACE_SECONDS,
-    Launch,
+    NodePlacement,
     add_variables,
     find_trainer,
     inject,
     is_injected,
 )
-from piton_operator.builders.shape import check_template
+from piton_operator.builders.template import check_template
 from piton_operator.names import Object
 from piton_operator.spec import RefusedError, Spec, frozen_hash, read_spec
 
@@ -29,12 +29,12 @@ def build_job(training_job: Object, number: int, defaults: SidecarDefaults) -> O
     spec = read_spec(training_job)
     name = names.job_name(training_job, number)
     labels = _labels(training_job) | {names.ATTEMPT_LABEL: str(number)}
-    launch = Launch(spec.nodes, rank=INDEX, attempt={"value": name}, number=number)
+    placement = NodePlacement(spec.nodes, rank=INDEX, attempt={"value": name}, number=number)
     template = _template(spec)
     # Before injection, since a sub-path may need these variables.
     if spec.role == "Trainer":
         _add_rendezvous(template, spec, name, names.service_name(training_job))
-    template = inject(template, training_job, spec, launch, defaults)
+    template = inject(template, training_job, spec, placement, defaults)
     template["metadata"]["labels"] |= labels
     own = training_job["metadata"].get("labels", {})
     copied = {key: value for key, value in own.items() if key not in UNCOPIED_LABELS}

@@ -27,7 +27,7 @@ RANK_MARK, ATTEMPT_MARK = "\0rank", "\0attempt"
 
 
 @dataclass(frozen=True)
-class Launch:
+class NodePlacement:
     """A pod's place among those that start together."""
 
     nodes: int
@@ -63,7 +63,11 @@ def add_variables(container: Object, variables: list[Object]) -> None:
 
 
 def inject(
-    pod: Object, training_job: Object, spec: Spec, launch: Launch, defaults: SidecarDefaults
+    pod: Object,
+    training_job: Object,
+    spec: Spec,
+    placement: NodePlacement,
+    defaults: SidecarDefaults,
 ) -> Object:
     """A copy of a pod or a pod template, with the sidecar."""
     pod = copy.deepcopy(pod)
@@ -74,12 +78,12 @@ def inject(
     _refuse_clashes(pod_spec, spec)
     identity = containers.trainer_identity(pod_spec, trainer)
     mounts = plan_mounts(spec, trainer, pod_spec.get("volumes", []))
-    check_sharing(spec, mounts, launch.nodes)
+    check_sharing(spec, mounts, placement.nodes)
 
-    state_dir = _prepare_trainer(trainer, spec, launch, mounts)
+    state_dir = _prepare_trainer(trainer, spec, placement, mounts)
     name = names.label_value(training_job["metadata"]["name"])
     settings = PodSettings(
-        paths={path: str(place.path) for path, place in mounts.places.items()},
+        paths={path: str(directory.path) for path, directory in mounts.directories.items()},
         work_dir=str(mounts.work_dir(spec, f"{name}-{RANK_MARK}")),
         state_dir=state_dir,
         control_dir=str(containers.CONTROL_DIR),
@@ -87,12 +91,12 @@ def inject(
         port=spec.sidecar.port,
         job_id=training_job["metadata"]["uid"],
         attempt=ATTEMPT_MARK,
-        attempt_number=launch.number,
+        attempt_number=placement.number,
         open_permissions="runAsUser" not in identity,
         log_format=defaults.log_format,
     )
-    env = _sidecar_variables(spec, launch, settings)
-    env += _borrowed_variables(trainer, mounts, ours={variable["name"] for variable in env})
+    env = _sidecar_variables(spec, placement, settings)
+    env += _mount_variables(trainer, mounts, ours={variable["name"] for variable in env})
 
     if mounts.in_memory():
         defaults = defaults.without_memory_limit()
@@ -130,12 +134,15 @@ def _refuse_clashes(pod_spec: Object, spec: Spec) -> None:
             raise RefusedError(f"the volume name {volume['name']} is Piton's; rename it")
 
 
-def _prepare_trainer(trainer: Object, spec: Spec, launch: Launch, mounts: Mounts) -> str:
+def _prepare_trainer(trainer: Object, spec: Spec, placement: NodePlacement, mounts: Mounts) -> str:
     """Give it its mounts and variables. Returns its state directory as the sidecar sees it."""
     own_mounts = trainer.setdefault("volumeMounts", [])
     own_mounts += mounts.trainer
     if spec.role == "Follower" and spec.checkpoints:
-        state_dir, for_sidecar = spec.checkpoints.path, mounts.places[spec.checkpoints.path].path
+        state_dir, for_sidecar = (
+            spec.checkpoints.path,
+            mounts.directories[spec.checkpoints.path].path,
+        )
     else:
         state_dir, for_sidecar = str(STATE_DIR), OWN_ROOT / "state"
         own_mounts.append({"name": OWN_VOLUME, "mountPath": state_dir, "subPath": "state"})
@@ -145,19 +152,19 @@ def _prepare_trainer(trainer: Object, spec: Spec, launch: Launch, mounts: Mounts
         contract.STATE_VARIABLE: state_dir,
     }
     variables = [{"name": n, "value": literal(path)} for n, path in directories.items() if path]
-    add_variables(trainer, [*variables, {"name": contract.RANK_VARIABLE, **launch.rank}])
+    add_variables(trainer, [*variables, {"name": contract.RANK_VARIABLE, **placement.rank}])
     return str(for_sidecar)
 
 
-def _borrowed_variables(trainer: Object, mounts: Mounts, ours: set[str]) -> list[Object]:
+def _mount_variables(trainer: Object, mounts: Mounts, ours: set[str]) -> list[Object]:
     """Those that the mounts need, and the earlier ones that their values refer to.
 
     The kubelet leaves an unknown $(NAME) as it is, so the sidecar would watch another directory.
     """
-    needed, borrowed = mounts.variables - ours, []
+    needed, copied = mounts.variables - ours, []
     for item in reversed(trainer["env"]):
         if item["name"] in needed:
-            borrowed.append(item)
+            copied.append(item)
             needed.remove(item["name"])
             needed |= references(str(item.get("value", ""))) - ours
     needed.discard("JOB_COMPLETION_INDEX")  # An Indexed Job gives it to every container.
@@ -167,17 +174,17 @@ def _borrowed_variables(trainer: Object, mounts: Mounts, ours: set[str]) -> list
             " but the sidecar does not get envFrom; define it in env with valueFrom,"
             " above any variable that refers to it"
         )
-    return borrowed[::-1]
+    return copied[::-1]
 
 
-def _sidecar_variables(spec: Spec, launch: Launch, settings: PodSettings) -> list[Object]:
+def _sidecar_variables(spec: Spec, placement: NodePlacement, settings: PodSettings) -> list[Object]:
     text = literal(settings.model_dump_json(exclude_defaults=True))
     for mark, variable in ((RANK_MARK, contract.RANK_VARIABLE), (ATTEMPT_MARK, ATTEMPT_VARIABLE)):
         text = text.replace(mark.replace("\0", "\\u0000"), f"$({variable})")
     return [
         from_field(contract.NAME_VARIABLE, "metadata.name"),
-        {"name": contract.RANK_VARIABLE, **launch.rank},
-        {"name": ATTEMPT_VARIABLE, **launch.attempt},
-        {"name": contract.JOB_VARIABLE, "value": literal(spec.for_sidecar(launch.nodes))},
+        {"name": contract.RANK_VARIABLE, **placement.rank},
+        {"name": ATTEMPT_VARIABLE, **placement.attempt},
+        {"name": contract.JOB_VARIABLE, "value": literal(spec.for_sidecar(placement.nodes))},
         {"name": contract.POD_VARIABLE, "value": text},
     ]

@@ -18,7 +18,7 @@ NETWORK_KINDS = {"nfs", "persistentVolumeClaim"}
 
 
 @dataclass(frozen=True)
-class Place:
+class SharedDirectory:
     """A directory in the sidecar's container, and the mount that it lies on."""
 
     path: PurePosixPath
@@ -34,19 +34,19 @@ class Mounts:
     sidecar: list[Object] = field(default_factory=list)
     variables: set[str] = field(default_factory=set)
     """The trainer's variables on which the sidecar's mounts depend."""
-    places: dict[str, Place] = field(default_factory=dict)
+    directories: dict[str, SharedDirectory] = field(default_factory=dict)
     """By the path that the trainer sees."""
 
     def in_memory(self) -> bool:
-        volumes = [place.volume for place in self.places.values()]
+        volumes = [directory.volume for directory in self.directories.values()]
         return any(volume.get("emptyDir", {}).get("medium") == "Memory" for volume in volumes)
 
     def work_dir(self, spec: Spec, owner: str) -> PurePosixPath:
         """Beside the checkpoints, since renames and hard links cannot cross mounts."""
-        place = self.places[spec.checkpoints.path] if spec.checkpoints else None
-        if place is None or place.root == OWN_ROOT:
+        directory = self.directories[spec.checkpoints.path] if spec.checkpoints else None
+        if directory is None or directory.root == OWN_ROOT:
             return OWN_ROOT / "work"
-        beside = place.path if place.path == place.root else place.path.parent
+        beside = directory.path if directory.path == directory.root else directory.path.parent
         return beside / ".piton" / owner
 
 
@@ -74,7 +74,9 @@ def plan_mounts(spec: Spec, trainer: Object, volumes: list[Object]) -> Mounts:
             covering = [{"name": OWN_VOLUME, "mountPath": text, "subPath": folder}]
             mounts.trainer += covering
         mount = max(covering, key=lambda mount: len(PurePosixPath(mount["mountPath"]).parts))
-        mounts.places[text] = _share(mounts, path, mount, _writable_volume(name, mount, by_name))
+        mounts.directories[text] = _share(
+            mounts, path, mount, _writable_volume(name, mount, by_name)
+        )
     return mounts
 
 
@@ -96,7 +98,7 @@ def _writable_volume(name: str, mount: Object, volumes: dict[str, Object]) -> Ob
     return volume
 
 
-def _share(mounts: Mounts, path: PurePosixPath, mount: Object, volume: Object) -> Place:
+def _share(mounts: Mounts, path: PurePosixPath, mount: Object, volume: Object) -> SharedDirectory:
     """Mount the volume in the sidecar, once."""
     below = path.relative_to(mount["mountPath"])
     expression = mount.get("subPathExpr")
@@ -111,24 +113,26 @@ def _share(mounts: Mounts, path: PurePosixPath, mount: Object, volume: Object) -
         below = mount.get("subPath", "") / below
     if shared not in mounts.sidecar:
         mounts.sidecar.append(shared)
-    return Place(root / below, root, volume, same_for_all_pods=not expression)
+    return SharedDirectory(root / below, root, volume, same_for_all_pods=not expression)
 
 
 def check_sharing(spec: Spec, mounts: Mounts, nodes: int) -> None:
     """Nodes that are wrong about sharing a directory would lose or trample each other's files."""
     if spec.checkpoints is None or nodes == 1:
         return
-    place = mounts.places[spec.checkpoints.path]
-    if spec.checkpoints.shared and PER_POD_KINDS & place.volume.keys():
+    directory = mounts.directories[spec.checkpoints.path]
+    if spec.checkpoints.shared and PER_POD_KINDS & directory.volume.keys():
         raise RefusedError(
             "spec.checkpoints.shared is set, but each pod has its own volume at that path;"
             " mount one ReadWriteMany volume there, or unset it"
         )
     # Another controller may give each pod its own claim. A template cannot.
-    one_volume = spec.template and place.same_for_all_pods and NETWORK_KINDS & place.volume.keys()
+    one_volume = (
+        spec.template and directory.same_for_all_pods and NETWORK_KINDS & directory.volume.keys()
+    )
     if one_volume and (spec.role == "Follower" or not spec.checkpoints.shared):
         remedy = "set spec.checkpoints.shared, or " if spec.role == "Trainer" else ""
         raise RefusedError(
-            f"all pods mount volume {place.volume['name']} at spec.checkpoints.path; {remedy}"
+            f"all pods mount volume {directory.volume['name']} at spec.checkpoints.path; {remedy}"
             "give each its own directory with subPathExpr: $(PITON_NODE_RANK)"
         )

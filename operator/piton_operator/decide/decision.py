@@ -2,29 +2,29 @@
 
 from piton_operator.decide import attached, display
 from piton_operator.decide.attempts import Attempts, has_new_checkpoint
-from piton_operator.decide.model import Observed, Plan
-from piton_operator.spec import Policy
+from piton_operator.decide.model import Actions, Observed
+from piton_operator.spec import LiveSpec
 from piton_operator.status import JobStatus
 
 
-def decide(seen: Observed) -> Plan:
+def decide(seen: Observed) -> Actions:
     # Pods can outlive their TrainingJob, and must still be able to end.
-    plan = Plan(
+    actions = Actions(
         exits=[(pod, code) for pod in seen.pods if (code := pod.exit_to_relay) is not None],
         delete_pods=list(filter(attached.must_be_replaced, attached.attached_pods(seen))),
     )
     training_job = seen.training_job
     if training_job is None or "deletionTimestamp" in training_job["metadata"]:
-        return plan
-    policy = Policy.model_validate(training_job["spec"])
+        return actions
+    live = LiveSpec.model_validate(training_job["spec"])
     old = JobStatus.model_validate(training_job.get("status") or {})
-    status = old.but(observed_generation=training_job["metadata"]["generation"])
-    if policy.attach:
+    status = old.updated(observed_generation=training_job["metadata"]["generation"])
+    if live.attach:
         status = attached.describe(training_job, status, seen)
     else:
-        status = Attempts(training_job, policy, seen, plan).advance(status)
+        status = Attempts(training_job, live, seen, actions).advance(status)
     # Adoption or refusal follows at once and writes the status, so this write would be wasted.
     # But adoption no longer looks at the pods of the attempt that ended.
-    if plan.launch is None or plan.ends_attempt or has_new_checkpoint(old, status):
-        display.propose(plan, old, status, seen)
-    return plan
+    if actions.launch is None or actions.ends_attempt or has_new_checkpoint(old, status):
+        display.propose(actions, old, status, seen)
+    return actions

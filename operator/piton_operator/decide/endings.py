@@ -6,15 +6,15 @@ from datetime import datetime, timedelta
 from typing import Literal
 
 from piton_operator import names
-from piton_operator.decide.model import Plan
-from piton_operator.decide.objects import Job, Pod, parse_time
+from piton_operator.decide.model import Actions
+from piton_operator.decide.objects import BatchJob, Pod, parse_time
 from piton_operator.names import Object
 from piton_sidecar.contract import EXIT_ANNOTATION
 
-LINGER = timedelta(seconds=30)
+FAILED_POD_WAIT = timedelta(seconds=30)
 """How long a failed node may take to end its own pod, which keeps its logs."""
 
-Kind = Literal["success", "suspension", "disruption", "failure", "hopeless"]
+Kind = Literal["success", "suspension", "disruption", "failure", "permanent"]
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,9 @@ def describe_exit(terminated: Object) -> str:
     return f"exited with status {terminated['exitCode']}"
 
 
-def trainers_ending(job: Job, pods: Sequence[Pod], now: datetime, plan: Plan) -> Ending | None:
+def trainers_ending(
+    job: BatchJob, pods: Sequence[Pod], now: datetime, actions: Actions
+) -> Ending | None:
     stored = {pod.rank for pod in pods if pod.stored and not pod.active}
     if job.complete or len(stored) >= job.nodes:
         return STORED
@@ -61,21 +63,21 @@ def trainers_ending(job: Job, pods: Sequence[Pod], now: datetime, plan: Plan) ->
     # The sidecar is storing what the trainer left. Alone, it has no deadline.
     if job.nodes == 1:
         return None
-    deadline = (ending.time or now) + LINGER
+    deadline = (ending.time or now) + FAILED_POD_WAIT
     if now < deadline:
-        plan.wake(deadline)
+        actions.wake(deadline)
         return None
     return ending
 
 
-def followers_ending(job: Job, pods: Sequence[Pod]) -> Ending | None:
+def followers_ending(job: BatchJob, pods: Sequence[Pod]) -> Ending | None:
     """The Job replaces each follower by itself, so little ends the whole attempt."""
     if job.complete:
         return STORED
     for pod in pods:
-        if (ending := fatal_ending(pod)) and ending.kind == "hopeless":
+        if (ending := fatal_ending(pod)) and ending.kind == "permanent":
             return ending
-    return _job_failure(job, "hopeless")
+    return _job_failure(job, "permanent")
 
 
 def fatal_ending(pod: Pod) -> Ending | None:
@@ -84,14 +86,14 @@ def fatal_ending(pod: Pod) -> Ending | None:
         return None
     ended = pod.last_ended(names.SIDECAR) or pod.last_ended(names.FINISH) or {}
     return Ending(
-        "failure" if outcome.retry else "hopeless",
+        "failure" if outcome.retry else "permanent",
         outcome.fatal.reason,
         f"The sidecar of pod {pod.name} stopped: {outcome.fatal.message}",
         parse_time(ended.get("finishedAt")),
     )
 
 
-def _failed_first(job: Job, endings: Sequence[tuple[Pod, Ending]]) -> bool:
+def _failed_first(job: BatchJob, endings: Sequence[tuple[Pod, Ending]]) -> bool:
     """A failed Job deletes its running pods, so one that is failed and not deleted came first."""
     return job.finished and any(pod.phase == "Failed" and not pod.deleting for pod, _ in endings)
 
@@ -100,7 +102,7 @@ def _precedence(ending: Ending, now: datetime) -> tuple[datetime, bool]:
     return ending.time or now, ending.kind != "disruption"
 
 
-def _job_failure(job: Job, kind: Kind) -> Ending | None:
+def _job_failure(job: BatchJob, kind: Kind) -> Ending | None:
     if job.failure is None:
         return None
     return Ending(kind, "JobFailed", f"Job {job.name} failed: {job.failure.get('message', '')}")
@@ -109,7 +111,7 @@ def _job_failure(job: Job, kind: Kind) -> Ending | None:
 def pod_ending(pod: Pod, now: datetime) -> Ending | None:
     if pod.stored:
         return None
-    causes = [_disruption(pod), _kubelet_verdict(pod)]
+    causes = [_disruption(pod), _kubelet_failure(pod)]
     # Unless the trainer is known to have exited first, exits follow from the disruption, whatever
     # the node's clock says.
     if causes[0] is None or pod.annotation(EXIT_ANNOTATION):
@@ -128,7 +130,7 @@ def _disruption(pod: Pod) -> Ending | None:
     return Ending("disruption", DISRUPTED, f"Pod {pod.name} was {how}", pod.disrupted_at)
 
 
-def _kubelet_verdict(pod: Pod) -> Ending | None:
+def _kubelet_failure(pod: Pod) -> Ending | None:
     """It explains the exits of the containers, so it comes before them."""
     reason = pod.status.get("reason")
     if pod.phase != "Failed" or not reason:

@@ -5,18 +5,18 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import NamedTuple
 
-from piton_operator.decide.objects import Job, Pod
+from piton_operator.decide.objects import BatchJob, Pod
 from piton_operator.names import Object
 from piton_operator.status import JobStatus
 from piton_sidecar.contract import Status
 
 
-class Note(NamedTuple):
+class Cause(NamedTuple):
     reason: str
     message: str
 
 
-class Event(NamedTuple):
+class JobEvent(NamedTuple):
     reason: str
     message: str
     warning: bool = False
@@ -26,16 +26,16 @@ class Event(NamedTuple):
 class Observed:
     now: datetime
     training_job: Object | None
-    jobs: Sequence[Job] = ()
+    jobs: Sequence[BatchJob] = ()
     pods: Sequence[Pod] = ()
     has_service: bool = False
     reports: Mapping[str, Status] = field(default_factory=dict)
     """The sidecars' answers, by pod UID. Untrusted."""
     unreachable: Mapping[str, str] = field(default_factory=dict)
     """Why a sidecar gives no usable answer, by pod UID."""
-    complaints: Mapping[str, Note] = field(default_factory=dict)
+    warning_events: Mapping[str, Cause] = field(default_factory=dict)
     """The latest Warning Event, by the UID of a pod or a Job."""
-    refusal: Note | None = None
+    refusal: Cause | None = None
     """Why the next attempt could not be created just now."""
     written: datetime | None = None
     """When this operator last wrote the status."""
@@ -43,13 +43,13 @@ class Observed:
 
 
 @dataclass
-class Plan:
+class Actions:
     """Carried out in this order. Nothing after the status happens unless it was written."""
 
     exits: list[tuple[Pod, int]] = field(default_factory=list)
     status: JobStatus | None = None
-    events: list[Event] = field(default_factory=list)
-    delete_jobs: list[Job] = field(default_factory=list)
+    events: list[JobEvent] = field(default_factory=list)
+    delete_jobs: list[BatchJob] = field(default_factory=list)
     delete_pods: list[Pod] = field(default_factory=list)
     create_service: bool = False
     launch: int | None = None

@@ -17,7 +17,7 @@ def parse_time(text: str | None) -> datetime | None:
 
 
 @dataclass(frozen=True)
-class View:
+class ApiObject:
     body: Object
 
     @property
@@ -58,7 +58,7 @@ class View:
         return next((c for c in conditions if (c["type"], c["status"]) == (kind, status)), None)
 
 
-class Job(View):
+class BatchJob(ApiObject):
     @property
     def nodes(self) -> int:
         return int(self.body["spec"].get("completions", 1))
@@ -95,7 +95,7 @@ class Job(View):
         return parse_time((self.condition("Suspended", "False") or {}).get("lastTransitionTime"))
 
 
-class Pod(View):
+class Pod(ApiObject):
     @property
     def rank(self) -> int:
         text = self.annotation(names.RANK_ANNOTATION) or self.annotation(names.INDEX_ANNOTATION)
@@ -122,7 +122,7 @@ class Pod(View):
         return int(self.body["spec"].get("terminationGracePeriodSeconds", 30))
 
     @property
-    def given_up_at(self) -> datetime | None:
+    def assumed_gone_at(self) -> datetime | None:
         """When to stop waiting for a deleted pod whose node does not answer."""
         deadline = parse_time(self.body["metadata"].get("deletionTimestamp"))
         return deadline + DELETION_MARGIN if deadline else None

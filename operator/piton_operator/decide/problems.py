@@ -4,64 +4,64 @@ from collections.abc import Iterator
 
 from piton_operator import names
 from piton_operator.decide.endings import describe_exit
-from piton_operator.decide.model import Note, Observed
+from piton_operator.decide.model import Cause, Observed
 from piton_operator.decide.objects import Pod
 
 ORDINARY_WAITS = {"ContainerCreating", "PodInitializing"}
 PULL_FAILURES = {"ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName"}
 
 
-def problems(pod: Pod, seen: Observed) -> Iterator[Note]:
+def problems(pod: Pod, seen: Observed) -> Iterator[Cause]:
     unscheduled = pod.condition("PodScheduled", "False")
     if unscheduled:
-        yield Note(unscheduled.get("reason", "Unschedulable"), unscheduled.get("message", ""))
+        yield Cause(unscheduled.get("reason", "Unschedulable"), unscheduled.get("message", ""))
     started = any("waiting" not in item.get("state", {}) for item in pod.containers)
-    if not started and not pod.last_ended(names.SIDECAR) and pod.uid in seen.complaints:
-        yield seen.complaints[pod.uid]
+    if not started and not pod.last_ended(names.SIDECAR) and pod.uid in seen.warning_events:
+        yield seen.warning_events[pod.uid]
     if not pod.container(names.SIDECAR).get("started") and not pod.failing and not pod.stored:
-        yield from _sidecar_deaths(pod)
+        yield from _sidecar_exits(pod)
     yield from _waiting_containers(pod)
     if report := seen.reports.get(pod.uid):
-        yield from (Note(item.reason, item.message) for item in report.problems)
+        yield from (Cause(item.reason, item.message) for item in report.problems)
 
 
-def warnings(pod: Pod, seen: Observed) -> Iterator[Note]:
+def warnings(pod: Pod, seen: Observed) -> Iterator[Cause]:
     if pod.container(names.SIDECAR).get("started"):
-        yield from _sidecar_deaths(pod)
+        yield from _sidecar_exits(pod)
     if why := seen.unreachable.get(pod.uid):
-        yield Note("SidecarUnreachable", f"The status may be out of date: the sidecar {why}.")
+        yield Cause("SidecarUnreachable", f"The status may be out of date: the sidecar {why}.")
     report = seen.reports.get(pod.uid)
     if report is None:
         return
-    yield from (Note(item.reason, item.message) for item in report.warnings)
+    yield from (Cause(item.reason, item.message) for item in report.warnings)
     if (report.upload_seconds or 0) > pod.grace_seconds:
-        yield Note(
+        yield Cause(
             "SlowUpload",
             f"The last upload outlasted the grace period of {pod.grace_seconds} s, so a save on"
             " preemption would be lost; raise terminationGracePeriodSeconds.",
         )
 
 
-def _sidecar_deaths(pod: Pod) -> Iterator[Note]:
+def _sidecar_exits(pod: Pod) -> Iterator[Cause]:
     ended, outcome = pod.last_ended(names.SIDECAR), pod.outcome
     if outcome and outcome.fatal:
-        yield Note(outcome.fatal.reason, outcome.fatal.message)
+        yield Cause(outcome.fatal.reason, outcome.fatal.message)
     elif ended and (ended.get("reason") == "OOMKilled" or "OOM" in ended.get("message", "")):
-        yield Note(
+        yield Cause(
             "SidecarOOMKilled",
             "The sidecar ran out of memory; raise spec.sidecar.resources.limits.memory.",
         )
     elif ended and ended["exitCode"] and outcome is None:
-        yield Note("SidecarCrashed", f"The sidecar {describe_exit(ended)}; see its previous log.")
+        yield Cause("SidecarCrashed", f"The sidecar {describe_exit(ended)}; see its previous log.")
 
 
-def _waiting_containers(pod: Pod) -> Iterator[Note]:
+def _waiting_containers(pod: Pod) -> Iterator[Cause]:
     for item in pod.containers:
         waiting = item.get("state", {}).get("waiting", {})
         reason = waiting.get("reason")
         if reason in PULL_FAILURES:
             # One note for them all: the kubelet alternates between two.
             message = f"Image {item.get('image')} of container {item['name']} cannot be pulled"
-            yield Note("ImagePullFailed", f"{message}: {waiting.get('message', reason)}")
+            yield Cause("ImagePullFailed", f"{message}: {waiting.get('message', reason)}")
         elif reason and reason not in ORDINARY_WAITS:
-            yield Note(reason, f"Container {item['name']}: {waiting.get('message', reason)}")
+            yield Cause(reason, f"Container {item['name']}: {waiting.get('message', reason)}")

@@ -8,31 +8,31 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from typing import NamedTuple
 
 from piton_operator import names
-from piton_operator.decide.model import Note
+from piton_operator.decide.model import Cause
 from piton_operator.names import Object
 from piton_operator.runtime.api import JOBS, PODS, SERVICES, TRAINING_JOBS, Kind
 
 KINDS = (TRAINING_JOBS, JOBS, PODS, SERVICES)
-COMPLAINTS = {"FailedAttachVolume", "FailedCreate", "FailedCreatePodSandBox", "FailedMount"}
+SHOWN_REASONS = {"FailedAttachVolume", "FailedCreate", "FailedCreatePodSandBox", "FailedMount"}
 MAX_REMEMBERED = 5000
 KEPT_SPEC = ("backoffLimitPerIndex", "completions", "suspend", "terminationGracePeriodSeconds")
 
 
-class Key(NamedTuple):
+class JobKey(NamedTuple):
     namespace: str
     name: str
     """As a label's value."""
 
 
-def key_of(kind: Kind, body: Object) -> Key | None:
+def key_of(kind: Kind, body: Object) -> JobKey | None:
     metadata = body["metadata"]
     if kind == TRAINING_JOBS:
-        return Key(metadata["namespace"], names.label_value(metadata["name"]))
+        return JobKey(metadata["namespace"], names.label_value(metadata["name"]))
     name = metadata.get("labels", {}).get(names.JOB_LABEL)
-    return Key(metadata["namespace"], name) if name else None
+    return JobKey(metadata["namespace"], name) if name else None
 
 
-def _slim(kind: Kind, body: Object) -> Object:
+def _needed_fields(kind: Kind, body: Object) -> Object:
     metadata = {key: value for key, value in body["metadata"].items() if key != "managedFields"}
     if kind == TRAINING_JOBS:
         return body | {"metadata": metadata}
@@ -47,23 +47,23 @@ def _version(body: Object) -> int:
     return int(body["metadata"]["resourceVersion"])
 
 
-class Cache:
-    def __init__(self, changed: Callable[[Key], None]) -> None:
+class ObjectCache:
+    def __init__(self, changed: Callable[[JobKey], None]) -> None:
         self._changed = changed
-        self._objects: dict[Kind, dict[Key, dict[str, Object]]] = {kind: {} for kind in KINDS}
-        self._keys: dict[str, Key] = {}
+        self._objects: dict[Kind, dict[JobKey, dict[str, Object]]] = {kind: {} for kind in KINDS}
+        self._keys: dict[str, JobKey] = {}
         self._deleted: OrderedDict[str, None] = OrderedDict()
-        self.complaints: OrderedDict[str, Note] = OrderedDict()
+        self.warning_events: OrderedDict[str, Cause] = OrderedDict()
 
-    def of(self, kind: Kind, key: Key) -> list[Object]:
+    def of(self, kind: Kind, key: JobKey) -> list[Object]:
         return list(self._objects[kind].get(key, {}).values())
 
-    def all(self, kind: Kind) -> Iterator[tuple[Key, Object]]:
+    def all(self, kind: Kind) -> Iterator[tuple[JobKey, Object]]:
         for key, group in self._objects[kind].items():
             for body in group.values():
                 yield key, body
 
-    def training_job(self, key: Key) -> Object | None:
+    def training_job(self, key: JobKey) -> Object | None:
         return max(self.of(TRAINING_JOBS, key), key=_version, default=None)
 
     def put(self, kind: Kind, body: Object) -> None:
@@ -74,7 +74,7 @@ class Cache:
             self.forget(kind, uid)
         group = self._objects[kind].setdefault(key, {})
         if uid not in group or _version(group[uid]) < _version(body):
-            group[uid], self._keys[uid] = _slim(kind, body), key
+            group[uid], self._keys[uid] = _needed_fields(kind, body), key
             self._changed(key)
 
     async def replace(self, kind: Kind, known: list[Object], listed: AsyncIterator[Object]) -> None:
@@ -94,21 +94,21 @@ class Cache:
                 del self._objects[kind][key]
             self._changed(key)
 
-    def bury(self, kind: Kind, uid: str) -> None:
+    def mark_deleted(self, kind: Kind, uid: str) -> None:
         """Forget it for good, whatever late answers still carry it."""
         self.forget(kind, uid)
         self._deleted[uid] = None
         if len(self._deleted) > MAX_REMEMBERED:
             self._deleted.popitem(last=False)
 
-    def complain(self, event: Object) -> None:
+    def put_warning_event(self, event: Object) -> None:
         """Some causes, such as a missing Secret, appear nowhere but in an Event."""
         uid = event.get("involvedObject", {}).get("uid")
-        if not uid or event.get("reason") not in COMPLAINTS:
+        if not uid or event.get("reason") not in SHOWN_REASONS:
             return
-        self.complaints[uid] = Note(event["reason"], event.get("message", "")[:1024])
-        self.complaints.move_to_end(uid)
-        if len(self.complaints) > MAX_REMEMBERED:
-            self.complaints.popitem(last=False)
+        self.warning_events[uid] = Cause(event["reason"], event.get("message", "")[:1024])
+        self.warning_events.move_to_end(uid)
+        if len(self.warning_events) > MAX_REMEMBERED:
+            self.warning_events.popitem(last=False)
         if uid in self._keys:
             self._changed(self._keys[uid])

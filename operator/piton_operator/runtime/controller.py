@@ -13,9 +13,9 @@ from piton_operator import names
 from piton_operator.builders.containers import SidecarDefaults
 from piton_operator.runtime import metrics
 from piton_operator.runtime.api import TRAINING_JOBS, Api, ApiError, Kind
-from piton_operator.runtime.cache import KINDS, Cache
-from piton_operator.runtime.poller import Poller
-from piton_operator.runtime.queue import Queue
+from piton_operator.runtime.cache import KINDS, ObjectCache
+from piton_operator.runtime.poller import StatusPoller
+from piton_operator.runtime.queue import WorkQueue
 from piton_operator.runtime.reconciler import Reconciler
 from piton_operator.runtime.webhook import Webhook
 
@@ -25,7 +25,7 @@ WORKERS = 16
 
 
 @dataclass(frozen=True)
-class Options:
+class OperatorOptions:
     kubeconfig: str | None
     namespaces: tuple[str, ...]
     address: str | None
@@ -36,11 +36,11 @@ class Options:
 
 
 class Controller:
-    def __init__(self, api: Api, options: Options, defaults: SidecarDefaults) -> None:
+    def __init__(self, api: Api, options: OperatorOptions, defaults: SidecarDefaults) -> None:
         self._api, self.options = api, options
-        self._queue = Queue()
-        self.cache = Cache(self._queue.wake)
-        self._poller = Poller(self.cache, self._queue.wake)
+        self._queue = WorkQueue()
+        self.cache = ObjectCache(self._queue.wake)
+        self._poller = StatusPoller(self.cache, self._queue.wake)
         self._webhook = Webhook(api, defaults)
         webhook = options.webhook_certificates is not None
         self._reconciler = Reconciler(api, self.cache, self._poller, defaults, webhook=webhook)

@@ -12,12 +12,12 @@ import kopf
 from piton_operator import names
 from piton_operator.runtime.api import EVENTS, PAGE_SIZE, TRAINING_JOBS, Kind, login
 from piton_operator.runtime.cache import KINDS
-from piton_operator.runtime.controller import Controller, Options
+from piton_operator.runtime.controller import Controller, OperatorOptions
 
 WARNINGS = "type=Warning,reason!=Unhealthy,reason!=BackOff,reason!=FailedScheduling"
 
 
-def make_settings(options: Options) -> kopf.OperatorSettings:
+def make_settings(options: OperatorOptions) -> kopf.OperatorSettings:
     settings = kopf.OperatorSettings()
     settings.posting.enabled = False
     settings.scanning.disabled = True
@@ -45,9 +45,9 @@ def make_registry(controller: Controller) -> kopf.OperatorRegistry:
         return login(controller.options.kubeconfig, settings)
 
     @kopf.on.event(*EVENTS, registry=registry)
-    async def complaint(event: Any, **_: Any) -> None:
+    async def warning_event(event: Any, **_: Any) -> None:
         if event["type"] != "DELETED":
-            controller.cache.complain(event["object"])
+            controller.cache.put_warning_event(event["object"])
 
     for kind in KINDS:
         _watch(kind, controller, registry)

@@ -11,12 +11,12 @@ from yarl import URL
 from piton_operator import names
 from piton_operator.decide.objects import Pod
 from piton_operator.runtime.api import PODS
-from piton_operator.runtime.cache import Cache, Key
+from piton_operator.runtime.cache import JobKey, ObjectCache
 from piton_sidecar.contract import Status
 
 MAX_BYTES = 256 * 1024
 TIMEOUT_SECONDS = 3
-PATIENCE_SECONDS = 30
+UNREACHABLE_SECONDS = 30
 POLLS_PER_SECOND = 100
 """Beyond this, every interval stretches."""
 MAX_IN_FLIGHT = 128
@@ -50,8 +50,8 @@ async def fetch_status(session: aiohttp.ClientSession, host: str, port: int) -> 
     raise BadAnswerError("gives a malformed answer")
 
 
-class Poller:
-    def __init__(self, cache: Cache, changed: Callable[[Key], None]) -> None:
+class StatusPoller:
+    def __init__(self, cache: ObjectCache, changed: Callable[[JobKey], None]) -> None:
         self._cache, self._changed = cache, changed
         self.reports: dict[str, Status] = {}
         self.unreachable: dict[str, str] = {}
@@ -73,8 +73,8 @@ class Poller:
                     await asyncio.sleep(0.001)
                 await asyncio.sleep(1)
 
-    async def _due(self) -> list[tuple[Key, Pod]]:
-        serving: dict[str, tuple[Key, Pod, float]] = {}
+    async def _due(self) -> list[tuple[JobKey, Pod]]:
+        serving: dict[str, tuple[JobKey, Pod, float]] = {}
         for count, (key, body) in enumerate(list(self._cache.all(PODS)), 1):
             if _is_serving(pod := Pod(body)):
                 serving[pod.uid] = key, pod, self._interval(pod)
@@ -99,7 +99,7 @@ class Poller:
             return 1
         return 3 if pod.rank == 0 else 10
 
-    async def _poll(self, session: aiohttp.ClientSession, key: Key, pod: Pod) -> None:
+    async def _poll(self, session: aiohttp.ClientSession, key: JobKey, pod: Pod) -> None:
         uid = pod.uid
         before = self.reports.get(uid), self.unreachable.get(uid)
         self._asked[uid] = now = time.monotonic()
@@ -107,7 +107,7 @@ class Poller:
             address = pod.status["podIP"], pod.body["spec"]["sidecarPort"]
             self.reports[uid] = await fetch_status(session, *address)
         except BadAnswerError as error:
-            if now - self._answered.setdefault(uid, now) > PATIENCE_SECONDS:
+            if now - self._answered.setdefault(uid, now) > UNREACHABLE_SECONDS:
                 self.reports.pop(uid, None)
                 self.unreachable[uid] = str(error)
         else:

@@ -6,27 +6,27 @@ from collections.abc import Awaitable, Callable
 
 from piton_operator.runtime import metrics
 from piton_operator.runtime.api import ApiError
-from piton_operator.runtime.cache import Key
+from piton_operator.runtime.cache import JobKey
 
 log = logging.getLogger(__name__)
 
 MAX_RETRY_SECONDS = 10
 
 
-class Queue:
+class WorkQueue:
     def __init__(self) -> None:
-        self._ready: asyncio.Queue[Key] = asyncio.Queue()
-        self._wanted: set[Key] = set()
-        self._busy: set[Key] = set()
-        self._timers: dict[Key, asyncio.TimerHandle] = {}
-        self._failures: dict[Key, int] = {}
+        self._ready: asyncio.Queue[JobKey] = asyncio.Queue()
+        self._wanted: set[JobKey] = set()
+        self._busy: set[JobKey] = set()
+        self._timers: dict[JobKey, asyncio.TimerHandle] = {}
+        self._failures: dict[JobKey, int] = {}
 
-    def wake(self, key: Key) -> None:
+    def wake(self, key: JobKey) -> None:
         if key not in self._wanted and key not in self._busy:
             self._ready.put_nowait(key)
         self._wanted.add(key)
 
-    async def work(self, handle: Callable[[Key], Awaitable[float | None]]) -> None:
+    async def work(self, handle: Callable[[JobKey], Awaitable[float | None]]) -> None:
         """`handle` gives the seconds after which it wants to be called again."""
         while True:
             key = await self._ready.get()
@@ -44,7 +44,7 @@ class Queue:
             await asyncio.sleep(0)  # The webhook shares this loop.
 
     async def _try(
-        self, handle: Callable[[Key], Awaitable[float | None]], key: Key
+        self, handle: Callable[[JobKey], Awaitable[float | None]], key: JobKey
     ) -> float | None:
         try:
             with metrics.RECONCILE_SECONDS.time():

@@ -11,11 +11,11 @@ from piton_operator.names import Object
 from piton_operator.spec import RefusedError
 
 
-class Part(Settings):
+class TemplatePart(Settings):
     model_config = ConfigDict(extra="ignore", strict=True, validate_by_name=False)
 
 
-class Named(Part):
+class Named(TemplatePart):
     name: str
 
 
@@ -25,11 +25,11 @@ class Mount(Named):
     sub_path_expr: str = ""
 
 
-class Resources(Part):
+class ContainerResources(TemplatePart):
     limits: dict[str, object] = Field({})
 
 
-class Security(Part):
+class Security(TemplatePart):
     run_as_user: int = 0
 
 
@@ -37,11 +37,11 @@ class Container(Named):
     env: list[Named] = Field([])
     volume_mounts: list[Mount] = Field([])
     ports: list[dict[str, object]] = Field([])
-    resources: Resources = Field(default_factory=Resources)
+    resources: ContainerResources = Field(default_factory=ContainerResources)
     security_context: Security = Field(default_factory=Security)
 
 
-class PodSpec(Part):
+class PodSpec(TemplatePart):
     containers: list[Container] = Field(min_length=1)
     init_containers: list[Container] = Field([])
     volumes: list[Named] = Field([])
@@ -50,12 +50,12 @@ class PodSpec(Part):
     termination_grace_period_seconds: int = 0
 
 
-class Metadata(Part):
+class Metadata(TemplatePart):
     labels: dict[str, str] = Field({})
     annotations: dict[str, str] = Field({})
 
 
-class Template(Part):
+class Template(TemplatePart):
     metadata: Metadata = Field(default_factory=Metadata)
     spec: PodSpec
 

@@ -25,6 +25,9 @@ def main(control_dir: str) -> int:
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     outcome = Path(control_dir, OUTCOME_FILE)
     while not outcome.exists():
+        # PID 1 loses a SIGTERM that comes before its handler. The sidecar's preStop leaves this.
+        if Path(control_dir, "disrupted").exists():
+            return 128 + signal.SIGTERM
         time.sleep(0.2)
     text = outcome.read_text()
     leave_message(text)

@@ -48,6 +48,9 @@ def main() -> int:
         terminated.set()
 
     signal.signal(signal.SIGTERM, on_sigterm)
+    # PID 1 loses a signal that comes before it has a handler. The preStop hook runs earlier still.
+    if Path(settings.control_dir, contract.DISRUPTED_FILE).exists():
+        on_sigterm()
     _hide_credentials()
     serve(settings.port, control)
     outcome_file = Path(settings.control_dir, OUTCOME_FILE)

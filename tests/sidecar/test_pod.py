@@ -122,11 +122,20 @@ def test_a_failed_or_disrupted_trainer_is_flushed_and_is_no_success(pod, url, co
     if disrupted:
         (only.control / contract.DISRUPTED_FILE).touch()
 
-    assert only.end_trainer(code) == 1
+    assert only.end_trainer(code) != 0
+    until((only.control / "outcome.json").exists)
+    assert not only.outcome().stored
     assert only.outcome().last_checkpoint.name == "checkpoint-1"
     assert newest_entry(url).state == "released"
     sidecar.send_signal(signal.SIGTERM)
     assert sidecar.wait() == 0
+
+
+def test_both_containers_end_if_the_pod_was_deleted_before_they_could_catch_sigterm(pod):
+    only = pod()
+    (only.control / contract.DISRUPTED_FILE).touch()
+    assert only.start("finish", only.control).wait(60) == 143
+    assert only.start().wait(60) == 0
 
 
 def test_a_denied_start_is_retried_and_shown_without_the_secret(pod, s3_url, proxy):

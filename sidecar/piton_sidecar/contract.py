@@ -30,6 +30,8 @@ SAMPLES_VARIABLE = trainer.SAMPLES_VARIABLE
 
 EXIT_ANNOTATION = "piton.dev/trainer-exit-code"
 """Set by the operator when the trainer's container has ended."""
+PREDECESSOR_ANNOTATION = "piton.dev/gone-predecessor"
+"""Set by the operator to `Status.predecessor`, once that pod no longer runs."""
 DISRUPTED_FILE = "disrupted"
 """Created in the control directory by the sidecar's preStop hook."""
 
@@ -84,6 +86,10 @@ class PodSettings(Message):
     open_permissions: bool = False
     """The trainer's user is unknown, so leave what is restored writable for everyone."""
     log_format: Literal["plain", "json"] = "plain"
+    predecessor_file: str | None = None
+    """The downward API's file for PREDECESSOR_ANNOTATION."""
+    expected_checkpoint: str | None = None
+    """The checkpoint that the job's status last showed. If set, an empty run is a fatal error."""
 
 
 class Notice(Message):
@@ -118,6 +124,8 @@ class Status(Message):
     restore_seconds: float | None = None
     writer: WriterState | None = None
     """On a follower: what is known of the run's trainer."""
+    predecessor: str | None = Field(None, max_length=253)
+    """The pod of the same job whose lock this sidecar is waiting for."""
     problems: list[Notice] = Field([], max_length=MAX_NOTICES)
     """What waits or fails right now."""
     warnings: list[Notice] = Field([], max_length=MAX_NOTICES)

@@ -143,6 +143,9 @@ def _follow_trainer(settings: PodSettings, control: Control) -> None:
         code = ""
         with suppress(FileNotFoundError):
             code = Path(settings.exit_file).read_text().strip()
+        if settings.predecessor_file:
+            with suppress(FileNotFoundError):
+                control.gone_predecessor = Path(settings.predecessor_file).read_text().strip()
         if disrupted.exists():
             control.hurry()
         if code:

@@ -26,6 +26,7 @@ class Pod:
             state_dir=str(home / "state"),
             control_dir=str(self.control),
             exit_file=str(home / "exit"),
+            predecessor_file=str(home / "predecessor"),
             port=self.port,
             job_id="job",
             attempt=str(attempt),
@@ -35,6 +36,7 @@ class Pod:
         self.env = os.environ | {
             contract.POD_VARIABLE: settings.model_dump_json(),
             contract.JOB_VARIABLE: json.dumps(job),
+            contract.NAME_VARIABLE: home.name,
         }
         self.home, self.processes = home, []
 
@@ -112,6 +114,19 @@ def test_a_later_attempt_takes_over_at_once_and_the_earlier_never_returns(pod, u
     assert first.outcome().fatal.reason == "LockLost"
     assert pod(1).start().wait() == 1
     assert newest_entry(url).holder.attempt_number == 2
+
+
+def test_the_lock_of_a_pod_that_the_operator_knows_to_be_gone_is_taken_without_its_lease(pod, url):
+    first, second = pod(None), pod(None)
+    first.ready()  # It stays alive, so its lease never runs out.
+    (second.home / "predecessor").write_text("another-pod")
+    second.start()
+    until(lambda: second.status().predecessor == "pod-0")
+    assert second.get("/ready") is None
+
+    (second.home / "predecessor").write_text("pod-0")
+    until(lambda: second.get("/ready") is not None)
+    assert (newest_entry(url).holder.name, second.status().predecessor) == ("pod-1", None)
 
 
 @pytest.mark.parametrize(("code", "disrupted"), [(1, False), (0, True)])

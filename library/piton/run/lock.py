@@ -65,7 +65,7 @@ class Contender:
         self._holder = holder
         self._generation = generation
         self._nodes = nodes
-        self._dead_token = dead_token
+        self.dead_token = dead_token
         self._bid: Writer | None = None
         self.liveness = Liveness(journal.store, clock)
         self.seen: Entry | None = None
@@ -106,7 +106,7 @@ class Contender:
                 raise LockLostError(f"{url} belongs to a later attempt of this job, {other.name}")
             if other.attempt_number < me.attempt_number:
                 return True
-        return other.token == self._dead_token or self.liveness.observe(entry) != "alive"
+        return other.token == self.dead_token or self.liveness.observe(entry) != "alive"
 
     def _takeover(self, entry: Entry | None) -> Entry:
         epoch = entry.epoch + 1 if entry else 1

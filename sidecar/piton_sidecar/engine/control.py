@@ -29,6 +29,8 @@ class Control:
         self.trainer: TrainerState = "running"
         self.started = False
         self.hurried = False
+        self.gone_predecessor = ""
+        """A pod of this job that the operator knows to have gone, so its lease need not run out."""
         self.error: BaseException | None = None
         self.stop_trainer: Callable[[], None] = lambda: None
         """Asks the command to end, and counts that as success. In a pod, the operator does it."""

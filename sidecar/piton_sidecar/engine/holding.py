@@ -67,7 +67,12 @@ class Holding:
                 held = f"{journal.store.url} is locked by {seen.holder.name}"
                 if contender.liveness.beats_seen and not wait_for_live_holder:
                     raise LockHeldError(f"{held}, which is running; stop it first")
-                control.board.update(phase="WaitingForLock")
+                predecessor = (
+                    seen.holder.name if holder.job and holder.job == seen.holder.job else None
+                )
+                if predecessor and predecessor == control.gone_predecessor:
+                    contender.dead_token = seen.holder.token
+                control.board.update(phase="WaitingForLock", predecessor=predecessor)
                 control.board.problem(
                     "lock",
                     LockHeldError.reason,
@@ -75,6 +80,7 @@ class Holding:
                 )
                 control.sleep(min(1.0, seen.holder.lease / BEATS_PER_LEASE))
         control.board.resolve("lock")
+        control.board.update(predecessor=None)
         self.writer = writer
         self.previous = contender.seen
         self._heartbeat = Heartbeat(control, writer)

@@ -126,8 +126,8 @@ spec:
                         pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
                         type: string
                   caSecretRef:
-                    description: The certificate authority of an endpoint that the system's authorities
-                      do not vouch for.
+                    description: A Secret with the certificate authority of an endpoint that has a private
+                      certificate.
                     required:
                     - name
                     type: object
@@ -581,6 +581,28 @@ spec:
                 maximum: 10000
                 minimum: 0
                 type: integer
+              maxTotalRestarts:
+                description: Fail the job instead of restarting it more often than this. Failures and
+                  disruptions both count, and a new checkpoint does not reset the count. By default there
+                  is no limit.
+                minimum: 0
+                type: integer
+                maximum: 2147483648
+                exclusiveMaximum: true
+              activeDeadlineSeconds:
+                description: Stop and fail the job after this many seconds over all its attempts. Time
+                  in the phases Queued and Suspended does not count.
+                minimum: 1
+                type: integer
+                maximum: 2147483648
+                exclusiveMaximum: true
+              retry:
+                description: 'Change this number to run a failed job again when nothing else in the spec
+                  has to change. Default: 0.'
+                minimum: 0
+                type: integer
+                maximum: 2147483648
+                exclusiveMaximum: true
               suspend:
                 description: 'Stop the pods, after they have stored what they can. Setting it back resumes
                   the run. Default: false.'
@@ -624,8 +646,80 @@ spec:
                         type: object
                         additionalProperties:
                           x-kubernetes-int-or-string: true
+                  env:
+                    description: Environment variables for the sidecar alone, such as HTTPS_PROXY.
+                    maxItems: 64
+                    type: array
+                    items:
+                      description: An environment variable.
+                      required:
+                      - name
+                      type: object
+                      properties:
+                        name:
+                          description: The variable's name.
+                          maxLength: 253
+                          minLength: 1
+                          type: string
+                        value:
+                          description: The variable's value.
+                          maxLength: 32768
+                          type: string
+                        valueFrom:
+                          description: A secretKeyRef, configMapKeyRef or fieldRef that gives the value.
+                          type: object
+                          properties:
+                            secretKeyRef:
+                              description: A key of a Secret.
+                              required: &id003
+                              - name
+                              - key
+                              type: object
+                              properties:
+                                name:
+                                  description: The object's name.
+                                  maxLength: 253
+                                  pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                                  type: string
+                                key:
+                                  description: The key that holds the value.
+                                  maxLength: 253
+                                  pattern: ^[-._a-zA-Z0-9]+$
+                                  type: string
+                                optional:
+                                  description: Leave the variable unset if the object or the key is missing.
+                                  type: boolean
+                            configMapKeyRef:
+                              description: A key of a ConfigMap.
+                              required: *id003
+                              type: object
+                              properties:
+                                name:
+                                  description: The object's name.
+                                  maxLength: 253
+                                  pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                                  type: string
+                                key:
+                                  description: The key that holds the value.
+                                  maxLength: 253
+                                  pattern: ^[-._a-zA-Z0-9]+$
+                                  type: string
+                                optional:
+                                  description: Leave the variable unset if the object or the key is missing.
+                                  type: boolean
+                            fieldRef:
+                              description: A field of the pod.
+                              required:
+                              - fieldPath
+                              type: object
+                              properties:
+                                fieldPath:
+                                  description: The field's path, such as status.hostIP.
+                                  maxLength: 512
+                                  type: string
                   port:
-                    description: 'The port for the sidecar''s status and metrics. Default: 8471.'
+                    description: The port for the sidecar's status and metrics. It is 8471 by default,
+                      and 28471 in a pod that has TPUs, uses the host's network or declares 8471 itself.
                     maximum: 65535
                     minimum: 1024
                     type: integer
@@ -665,6 +759,10 @@ spec:
             - rule: '!has(self.attach) || !(has(self.suspend) && self.suspend || has(self.maxRestarts)
                 || has(self.ttlSecondsAfterFinished))'
               message: with attach, set suspend, maxRestarts and ttlSecondsAfterFinished on the pods'
+                owner
+            - rule: '!has(self.attach) || !(has(self.maxTotalRestarts) || has(self.activeDeadlineSeconds)
+                || has(self.retry))'
+              message: with attach, maxTotalRestarts, activeDeadlineSeconds and retry are up to the pods'
                 owner
             - rule: '!has(self.checkpoints) || !has(self.checkpoints.publish) || !(self.checkpoints.publish.url
                 + ''/'').startsWith((self.storage.url.endsWith(''/'') ? self.storage.url : self.storage.url
@@ -711,8 +809,8 @@ spec:
                 description: The batch Job that runs the latest attempt.
                 type: string
               restarts:
-                description: 'How often the job was restarted, after failures and disruptions alike. Default:
-                  0.'
+                description: 'How often the job was restarted, after failures, disruptions and preemptions
+                  alike. Default: 0.'
                 type: integer
               failures:
                 description: 'Failures since the last stored checkpoint. More than maxRestarts fail the
@@ -752,9 +850,24 @@ spec:
                 description: When the job succeeded or failed.
                 format: date-time
                 type: string
+              activeSeconds:
+                description: The time that counted towards activeDeadlineSeconds before activeSince.
+                type: integer
+              activeSince:
+                description: When the job last started or left the phases Queued and Suspended.
+                format: date-time
+                type: string
+              failedSpec:
+                description: A hash of the spec that failed. The job runs again when the spec no longer
+                  matches it.
+                type: string
+              storageDefaults:
+                description: The chart's default store settings that this job uses.
+                type: object
+                x-kubernetes-preserve-unknown-fields: true
               lastCheckpoint:
                 description: The newest checkpoint in the bucket.
-                required: &id003
+                required: &id004
                 - id
                 - name
                 - time
@@ -778,7 +891,7 @@ spec:
                     type: string
               restoredFrom:
                 description: The checkpoint from which the latest attempt started.
-                required: *id003
+                required: *id004
                 type: object
                 properties:
                   id:
@@ -834,6 +947,10 @@ spec:
                       description: When the status last changed.
                       format: date-time
                       type: string
+            default:
+              phase: Pending
+              message: No operator has seen this job yet. If this lasts, check that Piton's operator is
+                running and that the chart's value `namespaces` is empty or lists this namespace.
         x-kubernetes-validations:
         - rule: '!has(self.spec.attach) || size(self.metadata.name) <= 63'
           message: 'with spec.attach, metadata.name is a label''s value: use at most 63 characters'

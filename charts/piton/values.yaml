@@ -9,6 +9,8 @@ imagePullSecrets: []
 namespaces: []
 logFormat: plain
 
+storage: {}
+
 crd:
   install: true
 
@@ -18,6 +20,7 @@ rbac:
 sidecar:
   image: ""
   imagePullSecrets: []
+  env: []
   resources:
     requests: {cpu: 100m, memory: 128Mi}
     limits: {memory: 1Gi}
@@ -44,13 +47,14 @@ monitoring:
     enabled: false
     labels: {grafana_dashboard: "1"}
 
+replicas: 2
+podDisruptionBudget:
+  enabled: true
 resources:
   requests: {cpu: 100m, memory: 128Mi}
   limits: {memory: 512Mi}
 podSecurityContext:
   runAsNonRoot: true
-  runAsUser: 65532
-  runAsGroup: 65532
   seccompProfile: {type: RuntimeDefault}
 podAnnotations: {}
 podLabels: {}

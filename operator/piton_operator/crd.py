@@ -26,6 +26,10 @@ KEPT_KEYWORDS = {
     "x-kubernetes-int-or-string",
 }
 WATCHED = ("checkpoints", "samples", "logs")
+UNSEEN = (
+    "No operator has seen this job yet. If this lasts, check that Piton's operator is running and"
+    " that the chart's value `namespaces` is empty or lists this namespace."
+)
 
 COLUMNS = [
     {"name": "Phase", "type": "string", "jsonPath": ".status.phase"},
@@ -47,11 +51,13 @@ COLUMNS = [
 def definition() -> Object:
     spec = structural_schema(Spec)
     _add_rules(spec)
+    # The API server shows this until an operator writes a status.
+    status = structural_schema(JobStatus) | {"default": {"phase": "Pending", "message": UNSEEN}}
     root = {
         "description": "Runs a trainer, stores its checkpoints in a bucket, and resumes it.",
         "type": "object",
         "required": ["spec"],
-        "properties": {"spec": spec, "status": structural_schema(JobStatus)},
+        "properties": {"spec": spec, "status": status},
     }
     _require(
         root,
@@ -231,6 +237,11 @@ SPEC_RULES = [
         "!has(self.attach) || !(has(self.suspend) && self.suspend || has(self.maxRestarts)"
         " || has(self.ttlSecondsAfterFinished))",
         "with attach, set suspend, maxRestarts and ttlSecondsAfterFinished on the pods' owner",
+    ),
+    (
+        "!has(self.attach) || !(has(self.maxTotalRestarts) || has(self.activeDeadlineSeconds)"
+        " || has(self.retry))",
+        "with attach, maxTotalRestarts, activeDeadlineSeconds and retry are up to the pods' owner",
     ),
     (
         "!has(self.checkpoints) || !has(self.checkpoints.publish)"

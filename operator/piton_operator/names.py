@@ -1,7 +1,7 @@
-"""The names, labels and annotations that the operator puts on Kubernetes objects."""
+"""The resource types, names, labels and annotations that the operator uses."""
 
 import hashlib
-from typing import Any
+from typing import Any, NamedTuple
 
 Object = dict[str, Any]
 """A Kubernetes object, or a part of one, as the API's JSON."""
@@ -10,6 +10,22 @@ GROUP = "piton.dev"
 VERSION = "v1alpha1"
 KIND = "TrainingJob"
 PLURAL = "trainingjobs"
+
+
+class ResourceType(NamedTuple):
+    group: str
+    version: str
+    plural: str
+
+
+TRAINING_JOBS = ResourceType(GROUP, VERSION, PLURAL)
+JOBS = ResourceType("batch", "v1", "jobs")
+PODS = ResourceType("", "v1", "pods")
+SERVICES = ResourceType("", "v1", "services")
+EVENTS = ResourceType("", "v1", "events")
+LIMIT_RANGES = ResourceType("", "v1", "limitranges")
+QUOTAS = ResourceType("", "v1", "resourcequotas")
+LEASES = ResourceType("coordination.k8s.io", "v1", "leases")
 
 JOB_LABEL = "piton.dev/job"
 UID_LABEL = "piton.dev/job-uid"
@@ -20,6 +36,7 @@ CONTAINER_ANNOTATION = "piton.dev/container"
 RANK_ANNOTATION = "piton.dev/node-rank"
 NODES_ANNOTATION = "piton.dev/nodes"
 ATTEMPT_ANNOTATION = "piton.dev/attempt"
+START_BEFORE_ANNOTATION = "piton.dev/start-before"
 REPLACE_ANNOTATION = "piton.dev/replace-on-exit"
 SPEC_ANNOTATION = "piton.dev/spec-hash"
 INDEX_ANNOTATION = "batch.kubernetes.io/job-completion-index"

@@ -44,7 +44,7 @@ class ClusterStorage(Storage):
     AWS_SESSION_TOKEN. Only the sidecar mounts it. Omit it for workload identity."""
 
     ca_secret_ref: CaSecretRef | None = None
-    """The certificate authority of an endpoint that the system's authorities do not vouch for."""
+    """A Secret with the certificate authority of an endpoint that has a private certificate."""
 
 
 class Resources(Settings):
@@ -57,6 +57,52 @@ class Resources(Settings):
     """What the container may use, such as memory: 1Gi."""
 
 
+class KeyRef(Settings):
+    """One key of a Secret or a ConfigMap in the TrainingJob's namespace."""
+
+    name: str = Field(max_length=253, pattern=OBJECT_NAME)
+    """The object's name."""
+
+    key: str = Field(max_length=253, pattern=r"^[-._a-zA-Z0-9]+$")
+    """The key that holds the value."""
+
+    optional: bool | None = None
+    """Leave the variable unset if the object or the key is missing."""
+
+
+class FieldRef(Settings):
+    """A field of the pod."""
+
+    field_path: str = Field(max_length=512)
+    """The field's path, such as status.hostIP."""
+
+
+class VariableSource(Settings):
+    """Where the value comes from, as for any container."""
+
+    secret_key_ref: KeyRef | None = None
+    """A key of a Secret."""
+
+    config_map_key_ref: KeyRef | None = None
+    """A key of a ConfigMap."""
+
+    field_ref: FieldRef | None = None
+    """A field of the pod."""
+
+
+class SidecarVariable(Settings):
+    """An environment variable."""
+
+    name: str = Field(min_length=1, max_length=253)
+    """The variable's name."""
+
+    value: str | None = Field(None, max_length=32768)
+    """The variable's value."""
+
+    value_from: VariableSource | None = None
+    """A secretKeyRef, configMapKeyRef or fieldRef that gives the value."""
+
+
 class Sidecar(Settings):
     """Overrides for the sidecar's container."""
 
@@ -66,8 +112,12 @@ class Sidecar(Settings):
     resources: Resources | None = None
     """Replaces the operator's default resources for the sidecar."""
 
-    port: int = Field(8471, ge=1024, le=65535)
-    """The port for the sidecar's status and metrics."""
+    env: list[SidecarVariable] = Field([], max_length=64)
+    """Environment variables for the sidecar alone, such as HTTPS_PROXY."""
+
+    port: int | None = Field(None, ge=1024, le=65535)
+    """The port for the sidecar's status and metrics. It is 8471 by default, and 28471 in a pod that
+    has TPUs, uses the host's network or declares 8471 itself."""
 
 
 class Attach(Settings):
@@ -85,6 +135,17 @@ class LiveSpec(Settings):
     max_restarts: int = Field(3, ge=0, le=10_000)
     """How many failures are retried since the last stored checkpoint. Disruptions do not count.
     For followers: how many failures are retried for each one."""
+
+    max_total_restarts: int | None = Field(None, ge=0, lt=2**31)
+    """Fail the job instead of restarting it more often than this. Failures and disruptions both
+    count, and a new checkpoint does not reset the count. By default there is no limit."""
+
+    active_deadline_seconds: int | None = Field(None, ge=1, lt=2**31)
+    """Stop and fail the job after this many seconds over all its attempts. Time in the phases
+    Queued and Suspended does not count."""
+
+    retry: int = Field(0, ge=0, lt=2**31)
+    """Change this number to run a failed job again when nothing else in the spec has to change."""
 
     suspend: bool = False
     """Stop the pods, after they have stored what they can. Setting it back resumes the run."""
@@ -129,15 +190,50 @@ class Spec(LiveSpec, Job):
         return job.model_dump_json(include=fields, exclude_defaults=True)
 
 
-def read_spec(training_job: Object) -> Spec:
+def parse_storage_defaults(text: str) -> Object:
+    """The chart's `storage`, checked as a job's would be, without its empty values."""
+    given = {key: value for key, value in json.loads(text).items() if value not in ("", {}, None)}
     try:
-        return Spec.model_validate(training_job["spec"])
+        ClusterStorage.model_validate(given | {"url": "s3://bucket"})
+    except ValidationError as error:
+        raise ValueError(explain(error)) from None
+    return given
+
+
+def storage_defaults(training_job: Object, from_chart: Object) -> Object:
+    """Those that apply to this job. A change of the chart must not move a run that has begun."""
+    status = training_job.get("status") or {}
+    has_begun = "lastCheckpoint" in status or status.get("phase") in ("Running", "Finishing")
+    defaults: Object = status.get("storageDefaults", {}) if has_begun else from_chart
+    # The default credentials are never sent to another server.
+    own = training_job["spec"]["storage"].get("endpoint", "").rstrip("/")
+    return defaults if own in ("", defaults.get("endpoint", "").rstrip("/")) else {}
+
+
+def read_spec(training_job: Object, chart_storage: Object | None = None) -> Spec:
+    spec = training_job["spec"]
+    storage = storage_defaults(training_job, chart_storage or {}) | spec["storage"]
+    try:
+        return Spec.model_validate(spec | {"storage": storage})
     except ValidationError as error:
         raise RefusedError(f"spec: {explain(error)}") from None
 
 
+def saves_checkpoints(training_job: Object) -> bool:
+    spec = training_job["spec"]
+    return "checkpoints" in spec and spec.get("role") != "Follower"
+
+
 def frozen_hash(training_job: Object) -> str:
     """Changes when an edit needs a new attempt to take effect."""
-    live = {field.alias for field in LiveSpec.model_fields.values()}
-    frozen = {key: value for key, value in training_job["spec"].items() if key not in live}
-    return hashlib.sha256(json.dumps(frozen, sort_keys=True).encode()).hexdigest()[:16]
+    return _hash(training_job, {field.alias for field in LiveSpec.model_fields.values()})
+
+
+def retry_hash(training_job: Object) -> str:
+    """Changes when an edit should make a failed job run again."""
+    return _hash(training_job, {"suspend", "ttlSecondsAfterFinished"})
+
+
+def _hash(training_job: Object, ignored: set[str | None]) -> str:
+    fields = {key: value for key, value in training_job["spec"].items() if key not in ignored}
+    return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()[:16]

@@ -1,6 +1,6 @@
 """The status of a TrainingJob. It is all the memory that the operator has."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import AwareDatetime, ConfigDict, Field
 
@@ -101,7 +101,7 @@ class JobStatus(StatusModel):
     """The batch Job that runs the latest attempt."""
 
     restarts: int = 0
-    """How often the job was restarted, after failures and disruptions alike."""
+    """How often the job was restarted, after failures, disruptions and preemptions alike."""
 
     failures: int = 0
     """Failures since the last stored checkpoint. More than maxRestarts fail the job."""
@@ -118,6 +118,18 @@ class JobStatus(StatusModel):
     completion_time: AwareDatetime | None = None
     """When the job succeeded or failed."""
 
+    active_seconds: int | None = None
+    """The time that counted towards activeDeadlineSeconds before activeSince."""
+
+    active_since: AwareDatetime | None = None
+    """When the job last started or left the phases Queued and Suspended."""
+
+    failed_spec: str | None = None
+    """A hash of the spec that failed. The job runs again when the spec no longer matches it."""
+
+    storage_defaults: dict[str, Any] | None = None
+    """The chart's default store settings that this job uses."""
+
     last_checkpoint: CheckpointStatus | None = None
     """The newest checkpoint in the bucket."""
 
@@ -132,6 +144,10 @@ class JobStatus(StatusModel):
 
     conditions: list[Condition] = Field([])
     """Healthy is False, with the cause, while anything waits or fails."""
+
+    @property
+    def last_ended(self) -> int:
+        return self.last_attempt.number if self.last_attempt else 0
 
     def condition(self, kind: str) -> Condition | None:
         return next((item for item in self.conditions if item.type == kind), None)

@@ -6,6 +6,7 @@ import re
 import pytest
 
 from piton_operator.builders.attach import attach
+from piton_operator.names import JOBS
 from piton_operator.spec import RefusedError
 from tests.operator.samples import DEFAULTS, environment, pod_settings, template, training_job
 
@@ -22,7 +23,9 @@ def attached(annotations=None, env=None, job=None, policy="Never", owned=True, *
     pod = template({"env": variables}, restartPolicy=policy, terminationGracePeriodSeconds=30)
     owners = [{"controller": True, "uid": "owner-uid"}] * owned
     pod["metadata"] = {"annotations": annotations or {}, "ownerReferences": owners}
-    return attach(pod, training_job(attach={}, **spec), job and {"spec": job}, DEFAULTS)
+    return attach(
+        pod, training_job(attach={}, **spec), {JOBS: {"spec": job}} if job else {}, DEFAULTS
+    )
 
 
 def of(count):
@@ -56,6 +59,15 @@ def of(count):
             },
             (5, 6, "x"),
         ),
+        ({"env": {"RANK": "1", "WORLD_SIZE": "2"}}, (1, 2, "owner-uid")),
+        (
+            {
+                "annotations": {"piton.dev/attempt": "x"},
+                "env": {"RANK": "1", "WORLD_SIZE": "2"},
+                "job": of(1),
+            },
+            (1, 2, "x"),
+        ),
         ({"role": "Follower", "job": of(5)}, (0, 1, "pod-uid")),
     ],
 )
@@ -78,7 +90,6 @@ def test_rank_count_and_attempt(given, expected):
         ({"annotations": {"piton.dev/node-rank": "-1"}}, "piton.dev/node-rank is not"),
         ({"annotations": {INDEX: "0", "piton.dev/attempt": '"'}, "nodes": 2}, "piton.dev/attempt"),
         ({"annotations": {INDEX: "0"}, "nodes": 2, "owned": False}, "piton.dev/attempt"),
-        ({"annotations": {INDEX: "0"}, "nodes": 2, "policy": "Always"}, "restartPolicy Always"),
         ({"policy": "Always", "owned": False}, "restartPolicy Always"),
     ],
 )
@@ -100,7 +111,7 @@ def test_injection_fits_the_restart_policy(given, policy, finish):
 def test_second_injection_changes_nothing_even_after_another_webhook():
     pod = attached()
     pod["spec"]["initContainers"][0]["env"].append({"name": "AWS_ROLE_ARN", "value": "arn"})
-    assert attach(pod, training_job(attach={}), None, DEFAULTS) == pod
+    assert attach(pod, training_job(attach={}), {}, DEFAULTS) == pod
 
 
 def test_sub_path_may_need_the_jobs_index_but_not_env_from():
@@ -111,7 +122,7 @@ def test_sub_path_may_need_the_jobs_index_but_not_env_from():
             "volumeMounts": [{"name": "a", "mountPath": "/checkpoints", "subPathExpr": expression}],
         }
         pod = template(trainer, restartPolicy="Never", volumes=[{"name": "a", "emptyDir": {}}])
-        return attach(pod | {"metadata": {}}, training_job(attach={}), None, DEFAULTS)
+        return attach(pod | {"metadata": {}}, training_job(attach={}), {}, DEFAULTS)
 
     variables = environment(with_sub_path("$(JOB_COMPLETION_INDEX)"), "piton")
     assert variables["JOB_COMPLETION_INDEX"] == "0"

@@ -7,6 +7,7 @@ import pytest
 
 from piton_operator.decide.model import Cause
 from piton_operator.decide.objects import BatchJob, Pod
+from piton_operator.decide.text import last_error
 from piton_sidecar.contract import EXIT_ANNOTATION, Notice, Outcome
 from tests.operator.world import World, checkpoint
 
@@ -64,6 +65,38 @@ def test_a_retry_shows_the_last_failure_until_a_checkpoint_is_stored():
     assert world.settle().condition("Warning") is None
 
 
+TORCHRUN_LOG = """\
+step 9\rstep 10
+[rank1]: Traceback (most recent call last):
+[rank1]: torch.OutOfMemoryError: CUDA out of memory.
+W0101 torch/distributed/elastic/multiprocessing/api.py:900] Sending process 7 closing signal SIGTERM
+    raise ChildFailedError(
+torch.distributed.elastic.multiprocessing.errors.ChildFailedError:
+============================================================
+"""
+
+
+@pytest.mark.parametrize(
+    ("log", "error"),
+    [
+        (TORCHRUN_LOG, "[rank1]: torch.OutOfMemoryError: CUDA out of memory."),
+        ("KeyError: 'a'\r\n\x1b[31mAssertionError\x1b[0m\r\nwandb: done\n", "AssertionError"),
+        ("50%\r60%\nsh: 1: train: not found\n\n", "sh: 1: train: not found"),
+        ("OSError: https://me:hunter2@a/b?token=hunter2&c", "OSError: https://***@a/b?token=***&c"),
+        ("x" * 10**6, "x" * 400),
+        ("", ""),
+    ],
+    ids=["torchrun", "colours", "no exception", "secrets", "long", "empty"],
+)
+def test_status_has_the_trainers_last_error(log, error):
+    world = World(maxRestarts=0)
+    [pod] = world.start()
+    world.end(pod, 1)
+    world.trainer_errors[Pod(pod).uid] = last_error(log)
+    quoted = f'Its last error was "{error}". ' if error else ""
+    assert f"exited with status 1. {quoted}See" in world.settle().message
+
+
 def test_backoff_doubles_up_to_a_limit_and_the_job_fails_in_the_end():
     world, waits = World(maxRestarts=8), []
     for _ in range(9):
@@ -75,7 +108,7 @@ def test_backoff_doubles_up_to_a_limit_and_the_job_fails_in_the_end():
     assert waits == [5, 10, 20, 40, 80, 160, 300, 300]
     assert (status.phase, status.restarts) == ("Failed", 8)
     assert status.condition("Failed").reason == "TooManyFailures"
-    assert "delete the TrainingJob and apply it anew" in status.message
+    assert "change the number in spec.retry" in status.message
     assert world.settle(3600).attempt == 9
     assert len(world.jobs) == 1
 
@@ -144,7 +177,7 @@ def test_pod_on_a_dead_node_is_given_up_after_its_deadline():
     world = World()
     world.evict(*world.start())
     assert world.settle(120).attempt == 1
-    assert world.actions().wake_at == world.now + timedelta(seconds=5)
+    assert world.decide().wake_at == world.now + timedelta(seconds=5)
     assert world.settle(5).attempt == 2
 
 
@@ -304,7 +337,7 @@ def test_edit_replaces_an_attempt_that_cannot_start_for_free(fault, role):
     assert world.settle(3600).last_attempt is None
 
     edit(world)
-    next(world.steps(world.actions()))  # The operator dies after its first request.
+    next(world.steps(world.decide()))  # The operator dies after its first request.
     assert (world.status.last_attempt.reason, Pod(first).active) == ("Edited", True)
     assert (world.settle().phase, world.launched) == ("Pending", [1])
     world.reap()
@@ -350,7 +383,7 @@ def test_refused_edit_of_an_attempt_without_pods_ends_it_once():
     world.warning_events[BatchJob(world.jobs[0]).uid] = Cause("FailedCreate", "exceeded quota")
     edit(world)
     for _ in range(3):
-        list(world.steps(world.actions(refusal=Cause("InvalidTemplate", "no such field"))))
+        list(world.steps(world.decide(refusal=Cause("InvalidTemplate", "no such field"))))
     assert (world.status.message, world.events.count("Edited")) == ("no such field", 1)
     assert (world.settle().attempt, world.status.restarts) == (2, 0)
 
@@ -379,14 +412,14 @@ def test_job_that_a_queue_suspends_and_resumes_is_left_alone():
     replacement = world.start_pod(0)
     assert world.settle(1).phase == "Running"
     world.evict(replacement)
-    assert world.settle().restarts == 1
+    assert world.settle().restarts == 2
 
 
 def test_time_to_live_runs_from_the_end():
     world = World(ttlSecondsAfterFinished=100)
     world.end(*world.start(), 0)
     world.settle()
-    assert world.actions().wake_at == world.now + timedelta(seconds=100)
+    assert world.decide().wake_at == world.now + timedelta(seconds=100)
     assert world.settle(99)
     assert world.settle(1) is None
 
@@ -441,7 +474,7 @@ def test_operator_killed_at_any_step_yields_exactly_one_attempt(seed):
         faults[fault](rng.choice(pods))
         for _ in range(200):
             # It dies after one request or two, and remembers nothing.
-            steps = world.steps(world.actions())
+            steps = world.steps(world.decide())
             for _ in range(rng.randint(1, 2)):
                 next(steps, None)
             world.written = None

@@ -173,14 +173,54 @@ def test_followers_checkpoint_path_is_its_state_directory():
     assert pod_settings(built)["stateDir"] == pod_settings(built)["paths"]["/checkpoints"]
 
 
-def test_queue_label_reaches_the_job_but_not_its_pods():
-    body = training_job()
-    body["metadata"]["labels"] = {"kueue.x-k8s.io/queue-name": "q", "piton.dev/attach": "x"}
+@pytest.mark.parametrize("field", ["labels", "annotations"])
+def test_labels_and_annotations_reach_the_job_and_its_pods(field):
+    copied = {"kueue.x-k8s.io/queue-name": "q", "team": "vision"}
+    private = ["piton.dev/attach", "argocd.argoproj.io/tracking-id", "meta.helm.sh/release-name"]
+    private.append("kubectl.kubernetes.io/last-applied-configuration")
+    body = training_job(template=template() | {"metadata": {field: {"team": "own"}}})
+    body["metadata"][field] = given = copied | dict.fromkeys(private, "x")
     job = build_job(body, 1, DEFAULTS)
-    assert job["metadata"]["labels"].keys() & body["metadata"]["labels"] == {
-        "kueue.x-k8s.io/queue-name"
-    }
-    assert not job["spec"]["template"]["metadata"]["labels"].keys() & body["metadata"]["labels"]
+    on_job, on_pods = (
+        {key: value for key, value in part["metadata"][field].items() if key in given}
+        for part in (job, job["spec"]["template"])
+    )
+    assert (on_job, on_pods) == (copied, copied | {"team": "own"})
+
+
+def test_jobs_variables_reach_the_sidecar_alone_and_win_over_the_charts():
+    chart = [{"name": name, "value": "chart"} for name in ("HTTPS_PROXY", "NO_PROXY", "TMPDIR")]
+    own = {"name": "HTTPS_PROXY", "valueFrom": {"secretKeyRef": {"name": "proxy", "key": "url"}}}
+    built = pod(dataclasses.replace(DEFAULTS, env=chart), sidecar={"env": [own]})
+    assert container(built, "piton")["env"][-2:] == [own, chart[1]]
+    assert "NO_PROXY" not in environment(built, "trainer")
+
+
+@pytest.mark.parametrize(
+    ("given", "port"),
+    [
+        (template(), 8471),
+        (template(hostNetwork=True), 28471),
+        (template({"resources": {"limits": {"google.com/tpu": 4}}}), 28471),
+        (template({"ports": [{"containerPort": 8471}]}), 28471),
+    ],
+)
+def test_sidecar_avoids_the_port_of_tpus(given, port):
+    built = pod(template=given)
+    sidecar = container(built, "piton")
+    assert (
+        sidecar["ports"][0]["containerPort"] == sidecar["startupProbe"]["httpGet"]["port"] == port
+    )
+    assert pod_settings(built)["port"] == port
+
+
+def test_sidecar_of_a_trainer_that_is_only_known_not_to_be_root_is_not_root_either():
+    built = pod(template=template(securityContext={"runAsNonRoot": True}))
+    for name in ("piton", "piton-finish"):
+        context = container(built, name)["securityContext"]
+        assert (context["runAsNonRoot"], context["capabilities"]) == (True, {"drop": ["ALL"]})
+        assert "runAsUser" not in context
+    assert pod_settings(built)["openPermissions"]
 
 
 def test_pull_secrets_add_up_and_resources_replace_the_defaults():
@@ -207,9 +247,12 @@ TWO = {"spec": {"containers": [{"name": "a", "image": "a"}, {"name": "b", "image
         ({"template": {"spec": {"contianers": []}}}, "spec.containers"),
         ({"template": template({"env": {"A": "b"}})}, "containers.0.env"),
         ({"template": template(restartPolicy="OnFailure")}, "restartPolicy"),
-        ({"template": template(securityContext={"runAsNonRoot": True})}, "runAsUser"),
+        ({"sidecar": {"env": [{"name": "PITON_JOB"}]}}, "spec.sidecar.env"),
         ({"template": template({"name": "piton"})}, "container name piton"),
-        ({"template": template({"ports": [{"containerPort": 8471}]})}, "spec.sidecar.port"),
+        (
+            {"template": template({"ports": [{"containerPort": 8471}]}), "sidecar": {"port": 8471}},
+            "spec.sidecar.port",
+        ),
         ({"template": template(subdomain="x"), "nodes": 2}, "subdomain"),
         ({"template": TWO}, "spec.container to the trainer, one of: a, b"),
         ({"template": TWO, "container": "c"}, "spec.container"),

@@ -4,13 +4,17 @@ import base64
 import json
 import re
 import runpy
+import shutil
+import subprocess
 
 import pytest
 from prometheus_client import generate_latest
 
-from piton_operator.builders.containers import DEFAULT_RESOURCES
+from piton_operator.builders.resources import DEFAULT_RESOURCES
 from piton_operator.runtime import metrics
+from piton_operator.spec import parse_storage_defaults
 from tests.operator.plane import Namespace, render_chart
+from tests.operator.world import World, checkpoint
 from tests.support import ROOT, tool
 
 MONITORING = [f"--set=monitoring.{part}.enabled=true" for part in ("podMonitor", "rules")]
@@ -38,6 +42,20 @@ def test_all_of_it_is_valid_and_its_pods_are_restricted(plane):
     assert json.loads(arguments["--sidecar-resources"]) == DEFAULT_RESOURCES
 
 
+def test_store_defaults_and_variables_reach_the_operator_unchanged():
+    env = [{"name": "NO_PROXY", "value": "it's,$(HOST_IP)"}]
+    storage = {"endpoint": "http://minio:9000", "credentialsSecretRef": {"name": "s3"}}
+    values = [
+        f"--set-json=sidecar.env={json.dumps(env)}",
+        f"--set-json=storage={json.dumps(storage)}",
+    ]
+    [operator] = by_kind(*values)["Deployment"]["spec"]["template"]["spec"]["containers"]
+    arguments = dict(item.split("=", 1) for item in operator["args"])
+    assert json.loads(arguments["--sidecar-env"].replace("$$", "$")) == env
+    assert parse_storage_defaults(arguments["--storage"]) == storage
+    assert "runAsUser" not in json.dumps(render_chart()), "OpenShift assigns the user"
+
+
 def test_certificate_sources():
     def parts(*values):
         kinds = by_kind(*(f"--set=webhook.certificate.{value}" for value in values))
@@ -55,7 +73,7 @@ def test_certificate_sources():
     assert (kinds["Certificate"]["spec"]["secretName"], bundle) == (secret, None)
     assert kinds["Certificate"]["spec"]["issuerRef"]["name"] == kinds["Issuer"]["metadata"]["name"]
     annotations = kinds["MutatingWebhookConfiguration"]["metadata"]["annotations"]
-    assert annotations == {"cert-manager.io/inject-ca-from": "piton-system/piton"}
+    assert annotations["cert-manager.io/inject-ca-from"] == "piton-system/piton"
 
     kinds, secret, bundle = parts("source=existingSecret", "secretName=mine", "caBundle=PEM")
     assert (secret, base64.b64decode(bundle), "Secret" in kinds) == ("mine", b"PEM", False)
@@ -65,6 +83,8 @@ def test_certificate_sources():
     ("value", "text"),
     [
         ("image.repo=x", "repo"),
+        ("storage.endpont=x", "endpont"),
+        ("storage.endpoint=minio:9000", "endpoint"),
         ("logFormat=xml", "logFormat"),
         ("webhook.certificate.source=existingSecret", "secretName"),
     ],
@@ -86,3 +106,50 @@ def test_alerts_and_dashboard_use_only_metrics_that_exist():
     source = (ROOT / "sidecar/piton_sidecar/metrics.py").read_text()
     for name in set(re.findall(r"piton_\w+", " ".join(queries))) - known:
         assert name.removeprefix("piton_").removesuffix("_total") + '"' in source, name
+
+
+@pytest.mark.skipif(not shutil.which("promtool"), reason="needs promtool, from Prometheus")
+def test_alerts_fire_in_prometheus(tmp_path):
+    job = 'namespace="team",trainingjob="gpt"'
+    running = {f'piton_job_phase{{{job},phase="Running"}}': "1x500"}
+    operator = {"piton_operator_last_resync_timestamp_seconds": "0+60x500"}
+    healthy = running | operator | {"piton_operator_leader": "1x500"}
+    cases = [
+        (None, {f"piton_job_last_commit_timestamp_seconds{{{job}}}": "0+60x500"}),
+        (None, {f"piton_job_no_checkpoint_seconds{{{job}}}": "0+1x500"}),
+        ("PitonNoRecentCheckpoint", {f"piton_job_no_checkpoint_seconds{{{job}}}": "0+60x500"}),
+        ("PitonNoRecentCheckpoint", {f"piton_job_last_commit_timestamp_seconds{{{job}}}": "0x500"}),
+        ("PitonNothingSaved", {f'piton_warning{{{job},reason="NothingSaved"}}': "1x500"}),
+        ("PitonNothingCommitted", {f'piton_problem{{{job},reason="NothingCommitted"}}': "1x500"}),
+        ("PitonCheckpointNotStored", {f"piton_pending_seconds{{{job}}}": "0+60x500"}),
+        ("PitonJobUnhealthy", {f'piton_job_problem{{{job},reason="LockHeld"}}': "1x500"}),
+        ("PitonJobRestartingOften", {f"piton_job_restarts{{{job}}}": "0+1x500"}),
+        ("PitonJobFailed", {f'piton_job_phase{{{job},phase="Failed"}}': "1x500"}),
+        ("PitonOperatorDown", {"piton_operator_leader": "0x500"}),
+    ]
+    tests = []
+    for alert, series in cases:
+        firing = [{"labels": f'{{alertname="{alert}"}}', "value": 1}] if alert else []
+        query = {"expr": 'count by (alertname) (ALERTS{alertstate="firing"})', "eval_time": "7h"}
+        inputs = [{"series": name, "values": text} for name, text in (healthy | series).items()]
+        checks = [query | {"exp_samples": firing}]
+        tests.append({"interval": "1m", "input_series": inputs, "promql_expr_test": checks})
+    (tmp_path / "rules.json").write_text(json.dumps(by_kind(*MONITORING)["PrometheusRule"]["spec"]))
+    (tmp_path / "tests.json").write_text(json.dumps({"rule_files": ["rules.json"], "tests": tests}))
+    command = ["promtool", "test", "rules", "tests.json"]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
+@pytest.mark.parametrize(("role", "known"), [("Trainer", True), ("Follower", False)])
+def test_job_that_has_never_committed_has_a_series_for_the_alert(role, known):
+    def series():
+        families = metrics.JobMetrics(lambda: [world.training_job]).collect()
+        return {sample.name for family in families for sample in family.samples}
+
+    world = World(role=role)
+    [pod] = world.start()
+    assert ("piton_job_no_checkpoint_seconds" in series()) == known
+    world.report(pod, last_checkpoint=checkpoint(1))
+    world.settle()
+    assert "piton_job_no_checkpoint_seconds" not in series()

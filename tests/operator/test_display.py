@@ -1,5 +1,6 @@
 """What the status says, and how often it is written."""
 
+import json
 from datetime import datetime
 
 import pytest
@@ -8,7 +9,7 @@ from piton_operator.builders.attach import attach
 from piton_operator.decide.model import Cause
 from piton_operator.decide.objects import Pod
 from piton_sidecar.contract import EXIT_ANNOTATION, Notice
-from tests.operator.samples import DEFAULTS, template
+from tests.operator.samples import DEFAULTS, environment, template
 from tests.operator.world import World, checkpoint
 
 
@@ -89,7 +90,7 @@ def attached(world, policy="Never"):
     owner = {"controller": True, "uid": "owner"}
     metadata = {"labels": {"piton.dev/attach": "gpt"}, "ownerReferences": [owner]}
     pod = template(restartPolicy=policy) | {"metadata": metadata}
-    return world.add_pod(attach(pod, world.training_job, None, DEFAULTS))
+    return world.add_pod(attach(pod, world.training_job, {}, DEFAULTS))
 
 
 def test_attached_job_follows_its_pods_and_can_be_used_again():
@@ -104,6 +105,58 @@ def test_attached_job_follows_its_pods_and_can_be_used_again():
     attached(world)
     assert (world.settle().phase, world.status.condition("Succeeded")) == ("Running", None)
     assert not world.jobs
+
+
+@pytest.mark.parametrize("step", [None, 1])
+def test_attached_job_that_saved_nothing_says_so_even_after_its_pods_are_gone(step):
+    world = World(attach={})
+    world.end(attached(world), 0, step=step)
+    world.settle()
+    world.pods.clear()
+    status = world.settle(60)
+    warning = status.condition("Warning")
+    assert (status.phase, warning and warning.reason) == (
+        "Succeeded",
+        None if step else "NothingSaved",
+    )
+    assert ("everything is stored" if step else "no checkpoint was saved") in status.message
+
+
+MINIO = {"endpoint": "http://minio:9000", "credentialsSecretRef": {"name": "s3"}}
+
+
+def endpoint_and_secret(pod):
+    storage = json.loads(environment(pod, "piton")["PITON_JOB"])["storage"]
+    secrets = [v["secret"]["secretName"] for v in pod["spec"]["volumes"] if "secret" in v]
+    return storage.get("endpoint"), *secrets
+
+
+@pytest.mark.parametrize(
+    ("own", "expected"),
+    [
+        ({}, ("http://minio:9000", "s3")),
+        ({"credentialsSecretRef": {"name": "mine"}}, ("http://minio:9000", "mine")),
+        ({"endpoint": "http://minio:9000/"}, ("http://minio:9000/", "s3")),
+        ({"endpoint": "http://other"}, ("http://other",)),
+    ],
+)
+def test_charts_store_settings_fill_in_unless_the_job_names_another_server(own, expected):
+    world = World(storage={"url": "s3://training/gpt", **own})
+    world.storage_defaults = MINIO
+    assert endpoint_and_secret(*world.start()) == expected
+
+
+@pytest.mark.parametrize("before", [{}, MINIO])
+def test_change_of_the_charts_store_does_not_move_a_run(before):
+    world = World(storage={"url": "s3://training/gpt"})
+    world.storage_defaults = before
+    [first] = world.start()
+    world.storage_defaults = {"endpoint": "http://other"}
+    world.settle()
+    world.end(first, 1, step=1)
+    world.settle()
+    assert endpoint_and_secret(*world.start()) == endpoint_and_secret(first)
+    assert world.status.storage_defaults == (before or None)
 
 
 def test_attached_pod_can_end_after_its_training_job_is_deleted():
@@ -126,5 +179,5 @@ def test_trainer_of_a_deployment_restarts_through_a_new_pod(role, replaced):
 
 
 def test_attach_without_the_webhook_says_so():
-    actions = World(attach={}).actions(webhook=False)
+    actions = World(attach={}).decide(webhook=False)
     assert actions.status.condition("Healthy").reason == "WebhookDisabled"

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import signal
 import socket
 import socketserver
 import threading
@@ -96,6 +97,51 @@ def test_two_operators_at_once_make_one_attempt_and_an_outage_blocks_only_labell
     plane.kubectl("delete", "mutatingwebhookconfiguration", "piton")
     ns.delete("trainingjobs/job-0")
     assert len(ns.list("trainingjobs")) == 4
+
+
+def leads(operator):
+    return "piton_operator_leader 1.0" in operator.metrics()
+
+
+def lease(plane):
+    return plane.request("GET", "apis/coordination.k8s.io/v1/namespaces/piton-system/leases/piton")
+
+
+def test_standby_writes_nothing_and_takes_over_from_a_leader_that_stops(plane, ns):
+    flags = f"--namespace={ns.name}", "--lease=piton-system/piton"
+    with Operator(plane, *flags) as first:
+        started(ns, "before")
+        with Operator(plane, *flags) as second:
+            started(ns, "meanwhile")
+            assert (leads(first), leads(second), second.writes()) == (True, False, 0)
+            assert "piton_job_phase{" not in second.metrics()
+
+            # Paused, so that it cannot take the Lease before the test has seen it released.
+            second.process.send_signal(signal.SIGSTOP)
+            first.process.terminate()
+            assert first.process.wait() == 0
+            assert "holderIdentity" not in lease(plane)["spec"]
+            second.process.send_signal(signal.SIGCONT)
+            started(ns, "after")
+            assert len(ns.list("jobs")) == 3
+            second.process.terminate()
+            second.process.wait()
+
+
+@pytest.mark.slow
+def test_leader_that_freezes_is_replaced_and_stands_down_when_it_wakes(plane, ns):
+    flags = f"--namespace={ns.name}", "--lease=piton-system/piton"
+    with Operator(plane, *flags) as first:
+        started(ns, "before")
+        with Operator(plane, *flags) as second:
+            first.process.send_signal(signal.SIGSTOP)
+            started(ns, "meanwhile")
+            first.process.send_signal(signal.SIGCONT)
+            until(lambda: leads(second) and not leads(first), 120, interval=0.5)
+            second.process.kill()
+            plane.restart_api_server()
+            started(ns, "after")
+            assert len(ns.list("jobs")) == 3
 
 
 def test_listed_namespaces_need_no_cluster_role_and_outlive_each_other(plane, ns):

@@ -4,8 +4,11 @@ import pytest
 import yaml
 
 from piton_operator.builders.attempt import trial_pod
+from piton_operator.builders.owners import JOB_SETS, LEADER_WORKER_SETS, VOLCANO_JOBS
+from tests.operator.openshift import ASSIGNED_USER, assigned_users
 from tests.operator.plane import ApiRefusalError, Namespace, Operator
-from tests.operator.samples import container, environment, manifest, template
+from tests.operator.samples import container, environment, manifest, pod_settings, template
+from tests.operator.test_controllers import GROUPS, place
 from tests.support import ROOT
 from tests.support.wait import until
 
@@ -75,7 +78,7 @@ def test_bad_template_is_named_and_a_repair_starts_the_job(ns, trainer, text):
     assert text in until(ns.problem)
     assert not ns.list("jobs")
     ns.patch("trainingjobs/gpt", {"spec": {"template": template()}})
-    until(lambda: ns.status()["attempt"] == 1 and not ns.problem())
+    until(lambda: ns.status().get("attempt") == 1 and not ns.problem())
 
 
 def stuck_job(ns):
@@ -185,25 +188,78 @@ def test_webhook_injects_the_training_job_that_was_applied_just_now(ns):
         assert "none of that name" in refusal(ns, labelled_pod())
 
 
-def test_webhook_keeps_no_reading_past_a_burst_or_for_a_job_of_the_same_name(ns):
-    def injected(owner):
-        index = {"batch.kubernetes.io/job-completion-index": "0"}
-        pod = labelled_pod(ownerReferences=[owner], annotations=index)
-        return environment(ns.create("pods", pod, dry_run=True), "piton")["PITON_JOB"]
+@pytest.fixture(scope="module")
+def other_kinds(plane):
+    """Schemaless CRDs, so that the owners exist for the webhook to read with the chart's roles."""
+    anything = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
+    kinds = {"JobSet": JOB_SETS, "LeaderWorkerSet": LEADER_WORKER_SETS, "Job": VOLCANO_JOBS}
+    for kind, (group, version, plural) in kinds.items():
+        spec = {"group": group, "scope": "Namespaced", "names": {"kind": kind, "plural": plural}}
+        spec["versions"] = [{"name": version, "served": True, "storage": True, "schema": anything}]
+        body = {"metadata": {"name": f"{plural}.{group}"}, "spec": spec}
+        plane.request("POST", "apis/apiextensions.k8s.io/v1/customresourcedefinitions", body)
+        until(lambda path=f"apis/{group}/{version}/{plural}": plane.answers(path))
 
+
+@pytest.mark.usefixtures("other_kinds")
+@pytest.mark.parametrize("name", GROUPS)
+def test_webhook_ranks_the_pods_of_other_controllers(ns, plane, name):
+    (owners, pods), nodes = GROUPS[name]
     ns.create("trainingjobs", manifest(attach={}))
-    owner = {"apiVersion": "batch/v1", "kind": "Job", "name": "mine", "controller": True}
-    for nodes in (2, 3):
-        spec = {"completions": nodes, "parallelism": nodes}
-        spec["template"] = template(restartPolicy="Never")
-        job = ns.create("jobs", {"metadata": {"name": "mine"}, "spec": spec})
-        owner["uid"] = job["metadata"]["uid"]
-        assert f'"nodes":{nodes}' in injected(owner)
-        if nodes == 2:
-            ns.delete("jobs/mine")
-    ns.delete("trainingjobs/gpt")
-    ns.create("trainingjobs", manifest(attach={}, storage={"url": "s3://training/other"}))
-    until(lambda: "s3://training/other" in injected(owner))
+    for owner in owners:
+        path = f"apis/{owner['apiVersion']}/namespaces/{ns.name}/{owner['kind'].lower()}s"
+        plane.request("POST", path, owner)
+    admitted = [ns.create("pods", pod, dry_run=True) for pod in pods]
+    places = [place(pod) for pod in admitted if "piton.dev/job" in pod["metadata"]["labels"]]
+    assert places == [(rank, nodes) for rank in range(nodes)]
+
+
+def test_pod_that_missed_the_webhook_shows_in_the_status_until_it_is_deleted(ns):
+    ns.create("trainingjobs", manifest(attach={}))
+    name = ns.create("pods", labelled_pod({}))["metadata"]["name"]
+    ns.patch(f"pods/{name}", {"metadata": {"labels": LABEL}})
+    assert until(ns.problem).startswith(f"NoSidecar: Pod {name} ")
+    ns.delete(f"pods/{name}")
+    until(lambda: not ns.problem())
+
+
+def test_added_containers_fit_a_limit_range_and_a_quota_unless_the_job_chooses(ns):
+    least = {"type": "Container", "min": {"memory": "256Mi"}}
+    ns.create("limitranges", {"metadata": {"name": "least"}, "spec": {"limits": [least]}})
+    hard = {"limits.cpu": "8", "limits.memory": "8Gi"}
+    ns.create("resourcequotas", {"metadata": {"name": "quota"}, "spec": {"hard": hard}})
+    used = dict.fromkeys(hard, "0")
+    ns.patch("resourcequotas/quota/status", {"status": {"hard": hard, "used": used}})
+    trainer = {"resources": {"limits": {"cpu": 1, "memory": "1Gi"}}}
+    sidecar = {"resources": {"limits": {"memory": "1Gi"}}}
+    ns.create("trainingjobs", manifest("chosen", template=template(trainer), sidecar=sidecar))
+    ns.create("trainingjobs", manifest("fitted", template=template(trainer)))
+    ns.create("trainingjobs", manifest(attach={}))
+
+    until(lambda: ns.status("fitted").get("attempt"))
+    assert not refusal(ns, labelled_pod() | template(trainer, restartPolicy="Never"))
+    problem = until(lambda: ns.problem("chosen"))
+    assert "must specify limits.cpu for: piton." in problem
+    assert "spec.sidecar.resources" in problem
+
+
+@pytest.mark.parametrize("context", [{}, {"runAsNonRoot": True}])
+def test_sidecar_runs_as_the_user_that_the_cluster_assigns(ns, context):
+    def users(pod):
+        names = ("trainer", "piton", "piton-finish")
+        return {container(pod, name)["securityContext"]["runAsUser"] for name in names}
+
+    with assigned_users(ns):
+        root = labelled_pod({}) | template({"securityContext": {"runAsUser": 0}})
+        until(lambda: refusal(ns, root))
+        ns.create("trainingjobs", manifest("own", template=template(securityContext=context)))
+        ns.create("trainingjobs", manifest(attach={}))
+        [job] = until(lambda: ns.list("jobs"))
+        attached = labelled_pod() | template(restartPolicy="Never", securityContext=context)
+        for pod in (trial_pod(job), attached):
+            admitted = ns.create("pods", pod, dry_run=True)
+            assert users(admitted) == {ASSIGNED_USER}
+            assert "openPermissions" not in pod_settings(admitted)
 
 
 @pytest.mark.parametrize("example", ["job", "deployment"])

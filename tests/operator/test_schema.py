@@ -54,6 +54,8 @@ BAD_URLS = ["gs://abc/x", "/mnt/run", "s3://A_b/x", "s3://abc//x", "s3://abc/../
         ({"template": None}, "exactly one of template and attach"),
         ({"attach": {}, "template": template()}, "exactly one of template and attach"),
         ({"attach": {}, "suspend": True}, "on the pods' owner"),
+        ({"attach": {}, "activeDeadlineSeconds": 1}, "up to the pods' owner"),
+        ({"sidecar": {"env": [{"name": "A", "valeu": "b"}]}}, "spec.sidecar.env[0].valeu"),
         ({"attach": {}, "name": "x" * 64}, "at most 63"),
     ],
 )
@@ -66,6 +68,12 @@ def test_lookalike_paths_and_trailing_slashes_are_accepted(ns):
     spec = checkpoints(path="/out/", publish={"url": "s3://training/gpt-model"})
     body = manifest(storage={"url": "s3://training/gpt/"}, samples={"path": "/out2"}, **spec)
     assert read_spec(ns.create("trainingjobs", body, dry_run=True)).checkpoints.path == "/out"
+
+
+def test_job_that_no_operator_serves_says_so(ns):
+    ns.create("trainingjobs", manifest())
+    assert ns.status()["phase"] == "Pending"
+    assert "`namespaces`" in ns.status()["message"]
 
 
 def test_url_and_mode_cannot_change(ns):

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 
 from piton_operator.builders.attempt import build_job
@@ -9,7 +10,13 @@ from piton_operator.decide.decision import decide
 from piton_operator.decide.model import Observed
 from piton_operator.decide.objects import BatchJob, Pod
 from piton_operator.status import JobStatus
-from piton_sidecar.contract import EXIT_ANNOTATION, CheckpointInfo, Outcome, Status
+from piton_sidecar.contract import (
+    EXIT_ANNOTATION,
+    PREDECESSOR_ANNOTATION,
+    CheckpointInfo,
+    Outcome,
+    Status,
+)
 from tests.operator.samples import DEFAULTS, training_job
 
 START = datetime(2030, 1, 1, tzinfo=UTC)
@@ -26,6 +33,7 @@ class World:
         self.training_job = training_job(**spec)
         self.jobs, self.pods, self.events, self.launched = [], [], [], []
         self.reports, self.warning_events = {}, {}
+        self.ready_since, self.trainer_errors, self.storage_defaults = {}, {}, {}
         self.has_service, self.written, self.writes = False, None, 0
         self._uids = map(str, itertools.count())
 
@@ -38,7 +46,7 @@ class World:
 
     # The operator
 
-    def actions(self, **extra):
+    def decide(self, **extra):
         seen = Observed(
             now=self.now,
             training_job=copy.deepcopy(self.training_job),
@@ -47,6 +55,9 @@ class World:
             has_service=self.has_service,
             reports=self.reports,
             warning_events=self.warning_events,
+            ready_since=self.ready_since,
+            trainer_errors=self.trainer_errors,
+            storage_defaults=self.storage_defaults,
             written=self.written,
             **extra,
         )
@@ -56,9 +67,12 @@ class World:
         """Carries the plan out, yielding after each request."""
         for pod, code in actions.exits:
             yield pod.body["metadata"]["annotations"].update({EXIT_ANNOTATION: str(code)})
+        for pod, name in actions.gone:
+            yield pod.body["metadata"]["annotations"].update({PREDECESSOR_ANNOTATION: name})
         if actions.status:
             self.training_job["status"], self.written = actions.status.as_object(), self.now
             self.writes += 1
+        if actions.status or actions.events:
             yield self.events.extend(event.reason for event in actions.events)
         for job in actions.delete_jobs:
             yield self.jobs.remove(job.body)
@@ -76,13 +90,14 @@ class World:
     def settle(self, seconds=0):
         self.now += timedelta(seconds=seconds)
         for _ in range(10):
-            if not list(self.steps(self.actions())):
+            if not list(self.steps(self.decide())):
                 return self.training_job and self.status
         raise AssertionError("the operator does not come to rest")
 
     def _launch(self, number):
         self.launched.append(number)
-        self.jobs.append(self._created(build_job(self.training_job, number, DEFAULTS)))
+        defaults = replace(DEFAULTS, storage=self.storage_defaults)
+        self.jobs.append(self._created(build_job(self.training_job, number, defaults)))
 
     # Kubernetes
 
@@ -94,16 +109,25 @@ class World:
     def add_pod(self, pod, running=True):
         pod = self._created(pod)
         pod["metadata"].setdefault("name", f"pod-{pod['metadata']['uid']}")
-        state = RUNNING if running else {"waiting": {"reason": "PodInitializing"}}
+        state = {"waiting": {"reason": "PodInitializing"}}
         pod["status"] = {
-            "phase": "Running" if running else "Pending",
+            "phase": "Pending",
             "conditions": [{"type": "PodScheduled", "status": "True"}],
-            "initContainerStatuses": [{"name": "piton", "state": state, "started": running}],
+            "initContainerStatuses": [{"name": "piton", "state": state, "started": False}],
             "containerStatuses": [
                 {"name": item["name"], "state": state} for item in pod["spec"]["containers"]
             ],
         }
         self.pods.append(pod)
+        return self.run(pod) if running else pod
+
+    def run(self, pod):
+        """The sidecar lets the trainer start."""
+        initialized = {"type": "Initialized", "status": "True", "lastTransitionTime": self.time()}
+        pod["status"]["conditions"].append(initialized)
+        pod["status"]["phase"] = "Running"
+        for container in Pod(pod).containers:
+            container |= {"state": RUNNING, "started": True}
         return pod
 
     def start_pod(self, rank, running=True):

@@ -58,6 +58,26 @@ capabilities:
 - apiGroups: [""]
   resources: [events]
   verbs: [list, watch, create]
+# A failed trainer's last error goes into the status.
+- apiGroups: [""]
+  resources: [pods/log]
+  verbs: [get]
+- apiGroups: [""]
+  resources: [limitranges, resourcequotas]
+  verbs: [list]
+# The owners of attached pods tell their ranks.
+- apiGroups: [apps]
+  resources: [deployments, replicasets, statefulsets]
+  verbs: [get]
+- apiGroups: [jobset.x-k8s.io]
+  resources: [jobsets]
+  verbs: [get]
+- apiGroups: [leaderworkerset.x-k8s.io]
+  resources: [leaderworkersets]
+  verbs: [get]
+- apiGroups: [batch.volcano.sh]
+  resources: [jobs]
+  verbs: [get]
 {{- end }}
 
 {{- define "piton.binding" -}}
@@ -68,5 +88,5 @@ subjects:
 roleRef:
   apiGroup: rbac.authorization.k8s.io
   kind: {{ .kind }}
-  name: {{ include "piton.name" .root }}
+  name: {{ .role }}
 {{- end }}

@@ -1,10 +1,10 @@
+{{- /* `helm upgrade --reuse-values` from 0.1.0 has none of the values that were added later. */ -}}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
   {{- include "piton.metadata" . | nindent 2 }}
 spec:
-  replicas: 1
-  # Two operators may overlap safely, so an upgrade leaves no gap in the webhook.
+  replicas: {{ dig "replicas" 2 .Values.AsMap }}
   strategy:
     rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
   selector:
@@ -23,7 +23,13 @@ spec:
       {{- end }}
     spec:
       serviceAccountName: {{ include "piton.name" . }}
-      terminationGracePeriodSeconds: 10
+      topologySpreadConstraints:
+        - topologyKey: kubernetes.io/hostname
+          maxSkew: 1
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels:
+              {{- include "piton.selector" . | nindent 14 }}
       securityContext:
         {{- toYaml .Values.podSecurityContext | nindent 8 }}
       {{- range $key := list "imagePullSecrets" "priorityClassName" "nodeSelector" "tolerations" "affinity" }}
@@ -37,9 +43,16 @@ spec:
           imagePullPolicy: {{ .Values.image.pullPolicy }}
           command: [python, -m, piton_operator]
           args:
+            - --lease={{ .Release.Namespace }}/{{ include "piton.name" . }}
             - --log-format={{ .Values.logFormat }}
             - --sidecar-pull-policy={{ .Values.image.pullPolicy }}
             - {{ printf "--sidecar-resources=%s" (toJson (.Values.sidecar.resources | default dict)) | squote }}
+            {{- with .Values.sidecar.env }}
+            - {{ printf "--sidecar-env=%s" (toJson .) | replace "$" "$$" | toJson }}
+            {{- end }}
+            {{- with .Values.storage }}
+            - {{ printf "--storage=%s" (toJson .) | toJson }}
+            {{- end }}
             {{- /* With listed namespaces, the operator may not read its own pod to learn the image. */}}
             {{- if or .Values.sidecar.image .Values.namespaces }}
             - --sidecar-image={{ .Values.sidecar.image | default (include "piton.image" .) }}
@@ -70,6 +83,14 @@ spec:
             tcpSocket: {port: {{ ternary "webhook" "metrics" .Values.webhook.enabled }}}
             periodSeconds: 1
             failureThreshold: 300
+          readinessProbe:
+            httpGet: {path: /healthz, port: metrics}
+            periodSeconds: 5
+            timeoutSeconds: 5
+          # The webhook keeps answering until the Service has stopped sending requests to this pod.
+          lifecycle:
+            preStop:
+              exec: {command: [sleep, "5"]}
           livenessProbe:
             httpGet: {path: /healthz, port: metrics}
             timeoutSeconds: 10
@@ -99,3 +120,16 @@ spec:
     {{- if .Values.webhook.enabled }}
     - {name: webhook, port: 443, targetPort: webhook}
     {{- end }}
+{{- if dig "podDisruptionBudget" "enabled" true .Values.AsMap }}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  {{- include "piton.metadata" . | nindent 2 }}
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels:
+      {{- include "piton.selector" . | nindent 6 }}
+{{- end }}

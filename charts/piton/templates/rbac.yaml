@@ -3,6 +3,31 @@ apiVersion: v1
 kind: ServiceAccount
 metadata:
   {{- include "piton.metadata" . | nindent 2 }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: {{ $name }}-election
+  namespace: {{ .Release.Namespace | quote }}
+  labels:
+    {{- include "piton.labels" . | nindent 4 }}
+rules:
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    verbs: [create]
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    resourceNames: [{{ $name }}]
+    verbs: [get, update, patch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: {{ $name }}-election
+  namespace: {{ .Release.Namespace | quote }}
+  labels:
+    {{- include "piton.labels" . | nindent 4 }}
+{{ include "piton.binding" (dict "root" . "kind" "Role" "role" (print $name "-election")) }}
 {{- range .Values.namespaces | default (list "") }}
 {{- $kind := ternary "ClusterRole" "Role" (empty .) }}
 ---
@@ -27,7 +52,7 @@ metadata:
   {{- end }}
   labels:
     {{- include "piton.labels" $ | nindent 4 }}
-{{ include "piton.binding" (dict "root" $ "kind" $kind) }}
+{{ include "piton.binding" (dict "root" $ "kind" $kind "role" $name) }}
 {{- end }}
 {{- if .Values.rbac.aggregate }}
 ---

@@ -51,8 +51,10 @@ metadata:
   name: {{ $name }}
   labels:
     {{- include "piton.labels" . | nindent 4 }}
-  {{- if eq $certificate.source "certManager" }}
   annotations:
+    # After an uninstall, a labelled pod is refused. Without this it would train from step 0.
+    helm.sh/resource-policy: keep
+  {{- if eq $certificate.source "certManager" }}
     cert-manager.io/inject-ca-from: {{ .Release.Namespace }}/{{ $name }}
   {{- end }}
 webhooks:

@@ -1,9 +1,11 @@
 """The Job and the Service of one attempt."""
 
+import re
 from typing import Any
 
 from piton_operator import names
 from piton_operator.builders.containers import SidecarDefaults
+from piton_operator.builders.identity import trainer_user
 from piton_operator.builders.inject import (
     GRACE_SECONDS,
     NodePlacement,
@@ -19,32 +21,37 @@ from piton_operator.spec import RefusedError, Spec, frozen_hash, read_spec
 MASTER_PORT = 29500
 TERMINATED = 143
 """How piton-finish exits when its pod is deleted."""
-UNCOPIED_LABELS = {names.ATTACH_LABEL, "applyset.kubernetes.io/part-of"}
+UNCOPIED = re.compile(
+    r"([^/]+\.)?(piton\.dev|kubectl\.kubernetes\.io|applyset\.kubernetes\.io|argoproj\.io"
+    r"|fluxcd\.io|helm\.sh)/"
+)
+"""Labels and annotations by which a tool would take the Job or its pods for objects it applied."""
 INDEX = {
     "valueFrom": {"fieldRef": {"fieldPath": f"metadata.annotations['{names.INDEX_ANNOTATION}']"}}
 }
 
 
-def build_job(training_job: Object, number: int, defaults: SidecarDefaults) -> Object:
-    spec = read_spec(training_job)
+def build_job(
+    training_job: Object, number: int, defaults: SidecarDefaults, admitted: Object | None = None
+) -> Object:
+    """`admitted` is what the cluster made of `pod_without_user`."""
+    spec = read_spec(training_job, defaults.storage)
     name = names.job_name(training_job, number)
-    labels = _labels(training_job) | {names.ATTEMPT_LABEL: str(number)}
+    template = _template(training_job, spec, number)
+    if admitted:
+        _take_assigned_user(find_trainer(template, spec), admitted)
     placement = NodePlacement(spec.nodes, rank=INDEX, attempt={"value": name}, number=number)
-    template = _template(spec)
-    # Before injection, since a sub-path may need these variables.
-    if spec.role == "Trainer":
-        _add_rendezvous(template, spec, name, names.service_name(training_job))
     template = inject(template, training_job, spec, placement, defaults)
+    labels = _labels(training_job) | {names.ATTEMPT_LABEL: str(number)}
     template["metadata"]["labels"] |= labels
-    own = training_job["metadata"].get("labels", {})
-    copied = {key: value for key, value in own.items() if key not in UNCOPIED_LABELS}
+    annotations = {names.SPEC_ANNOTATION: frozen_hash(training_job)}
     return {
         "apiVersion": "batch/v1",
         "kind": "Job",
         "metadata": {
             **_metadata(training_job, name),
-            "labels": copied | labels,
-            "annotations": {names.SPEC_ANNOTATION: frozen_hash(training_job)},
+            "labels": _copied(training_job, "labels") | labels,
+            "annotations": _copied(training_job, "annotations") | annotations,
         },
         "spec": {
             "completionMode": "Indexed",
@@ -76,14 +83,34 @@ def build_service(training_job: Object) -> Object:
 
 def trial_pod(job: Object) -> Object:
     """A pod like the Job's, for a dry run: quotas and Pod Security judge pods, not Jobs."""
-    template = job["spec"]["template"]
-    identity = {"name": f"{job['metadata']['name']}-0", "namespace": job["metadata"]["namespace"]}
-    return {
-        **template,
-        "apiVersion": "v1",
-        "kind": "Pod",
-        "metadata": template["metadata"] | identity,
-    }
+    return _pod(job["spec"]["template"], job["metadata"]["name"], job["metadata"]["namespace"])
+
+
+def pod_without_user(training_job: Object, number: int) -> Object | None:
+    """The trainer's pod with no sidecar, if its template leaves the user to the cluster."""
+    spec = read_spec(training_job)
+    template = _template(training_job, spec, number)
+    if "runAsUser" in trainer_user(template["spec"], find_trainer(template, spec)):
+        return None
+    name, namespace = names.job_name(training_job, number), training_job["metadata"]["namespace"]
+    return _pod(template, name, namespace)
+
+
+def _pod(template: Object, job_name: str, namespace: str) -> Object:
+    metadata = template["metadata"] | {"name": f"{job_name}-0", "namespace": namespace}
+    return {**template, "apiVersion": "v1", "kind": "Pod", "metadata": metadata}
+
+
+def _take_assigned_user(trainer: Object, admitted: Object) -> None:
+    by_name = {container["name"]: container for container in admitted["spec"]["containers"]}
+    if "runAsUser" in (user := trainer_user(admitted["spec"], by_name[trainer["name"]])):
+        trainer["securityContext"] = trainer.get("securityContext", {}) | user
+
+
+def _copied(training_job: Object, field: str) -> dict[str, str]:
+    """The TrainingJob's labels or annotations, which queues and cost reports go by."""
+    given = training_job["metadata"].get(field, {})
+    return {key: value for key, value in given.items() if not UNCOPIED.match(key)}
 
 
 def _labels(training_job: Object) -> dict[str, str]:
@@ -110,7 +137,7 @@ def _without_nulls(value: Any) -> Any:
     return [_without_nulls(item) for item in value] if isinstance(value, list) else value
 
 
-def _template(spec: Spec) -> Object:
+def _template(training_job: Object, spec: Spec, number: int) -> Object:
     template: Object = _without_nulls(spec.template)
     check_template(template)
     if names.ATTACH_LABEL in template.get("metadata", {}).get("labels", {}):
@@ -120,12 +147,19 @@ def _template(spec: Spec) -> Object:
     pod_spec = template["spec"]
     if pod_spec.setdefault("restartPolicy", "Never") != "Never":
         raise RefusedError(
-            "spec.template.spec.restartPolicy must be Never or absent: a trainer that restarts in"
-            " place would meet its own torn save. spec.maxRestarts governs restarts"
+            "spec.template.spec.restartPolicy must be Never or absent, because a trainer that"
+            " restarts in place gets no restore; use spec.maxRestarts instead"
         )
     pod_spec.setdefault("terminationGracePeriodSeconds", GRACE_SECONDS)
     if "serviceAccountName" not in pod_spec:
         pod_spec.setdefault("automountServiceAccountToken", False)
+    metadata = template.setdefault("metadata", {})
+    for field in ("labels", "annotations"):
+        metadata[field] = _copied(training_job, field) | metadata.get(field, {})
+    # This comes before injection, since a sub-path may need these variables.
+    if spec.role == "Trainer":
+        job, service = names.job_name(training_job, number), names.service_name(training_job)
+        _add_rendezvous(template, spec, job, service)
     return template
 
 

@@ -1,10 +1,10 @@
 """Adding the sidecar to a pod. Our own Jobs and the webhook both come through here."""
 
 import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from piton_operator import names
-from piton_operator.builders import containers
+from piton_operator.builders import containers, identity
 from piton_operator.builders.containers import SidecarDefaults, from_field, literal
 from piton_operator.builders.volumes import (
     OWN_ROOT,
@@ -16,12 +16,17 @@ from piton_operator.builders.volumes import (
     references,
 )
 from piton_operator.names import Object
-from piton_operator.spec import RefusedError, Spec
+from piton_operator.spec import RefusedError, Spec, saves_checkpoints
 from piton_sidecar import contract
 from piton_sidecar.contract import PodSettings
 
 GRACE_SECONDS = 120
 ATTEMPT_VARIABLE = "PITON_ATTEMPT"
+ADDRESS_VARIABLES = ("MASTER_ADDR", "PET_MASTER_ADDR", "LWS_LEADER_ADDRESS")
+"""Where controllers put the address of node 0."""
+TPU = "google.com/tpu"
+USUAL_PORT, OTHER_PORT = 8471, 28471
+"""TPUs listen on the usual port, in the pod's network or the host's."""
 # Stand-ins that survive the escaping of "$". A path or a name cannot hold a NUL.
 RANK_MARK, ATTEMPT_MARK = "\0rank", "\0attempt"
 
@@ -32,9 +37,8 @@ class NodePlacement:
 
     nodes: int
     rank: Object
-    """A variable's `value` or `valueFrom`."""
     attempt: Object
-    """Likewise."""
+    """The rank and the attempt are each the `value` or `valueFrom` of a variable."""
     number: int | None = None
 
 
@@ -71,12 +75,9 @@ def inject(
 ) -> Object:
     """A copy of a pod or a pod template, with the sidecar."""
     pod = copy.deepcopy(pod)
-    # Left exactly as it is, since other webhooks may have added to our containers.
-    if is_injected(pod):
-        return pod
     pod_spec, trainer = pod["spec"], find_trainer(pod, spec)
-    _refuse_clashes(pod_spec, spec)
-    identity = containers.trainer_identity(pod_spec, trainer)
+    _refuse_name_clashes(pod_spec, spec)
+    user, port = identity.trainer_user(pod_spec, trainer), _choose_port(pod_spec, spec)
     mounts = plan_mounts(spec, trainer, pod_spec.get("volumes", []))
     check_sharing(spec, mounts, placement.nodes)
 
@@ -88,23 +89,29 @@ def inject(
         state_dir=state_dir,
         control_dir=str(containers.CONTROL_DIR),
         exit_file=str(containers.EXIT_FILE),
-        port=spec.sidecar.port,
+        predecessor_file=str(containers.PREDECESSOR_FILE),
+        port=port,
         job_id=training_job["metadata"]["uid"],
         attempt=ATTEMPT_MARK,
         attempt_number=placement.number,
-        open_permissions="runAsUser" not in identity,
+        open_permissions="runAsUser" not in user,
         log_format=defaults.log_format,
+        expected_checkpoint=_expected_checkpoint(training_job),
     )
     env = _sidecar_variables(spec, placement, settings)
     env += _mount_variables(trainer, mounts, ours={variable["name"] for variable in env})
 
     if mounts.in_memory():
         defaults = defaults.without_memory_limit()
-    sidecar = containers.sidecar(spec, defaults, identity, env, mounts.sidecar)
-    # Last, so that the pod's own init containers can prepare its volumes and its network.
-    pod_spec.setdefault("initContainers", []).append(sidecar)
+    if spec.attach and not spec.storage.credentials_secret_ref:
+        role_variables, token_mounts = identity.cloud_role(pod)
+        defaults = replace(defaults, env=[*role_variables, *defaults.env])
+        mounts.sidecar += token_mounts
+    sidecar = containers.sidecar(spec, defaults, user, port, env, mounts.sidecar)
+    position = _sidecar_position(pod, trainer, placement)
+    pod_spec.setdefault("initContainers", []).insert(position, sidecar)
     if pod_spec["restartPolicy"] == "Never":
-        pod_spec["containers"].append(containers.finish(spec, defaults, identity))
+        pod_spec["containers"].append(containers.finish(spec, defaults, user))
     pod_spec.setdefault("volumes", []).extend(containers.volumes(spec))
     for secret in defaults.pull_secrets:
         if {"name": secret} not in pod_spec.setdefault("imagePullSecrets", []):
@@ -114,20 +121,59 @@ def inject(
     metadata.setdefault("labels", {})[names.JOB_LABEL] = name
     annotations = metadata.setdefault("annotations", {})
     annotations.pop(contract.EXIT_ANNOTATION, None)
+    annotations.pop(contract.PREDECESSOR_ANNOTATION, None)
     annotations[names.CONTAINER_ANNOTATION] = trainer["name"]
     annotations.setdefault(names.DEFAULT_CONTAINER_ANNOTATION, trainer["name"])
     return pod
 
 
-def _refuse_clashes(pod_spec: Object, spec: Spec) -> None:
+def _expected_checkpoint(training_job: Object) -> str | None:
+    """So that a run whose checkpoints have vanished does not start again from step 0."""
+    last = (training_job.get("status") or {}).get("lastCheckpoint")
+    return last["name"] if last and saves_checkpoints(training_job) else None
+
+
+def _sidecar_position(pod: Object, trainer: Object, placement: NodePlacement) -> int:
+    """Last among the init containers, so that the others can prepare volumes and the network.
+
+    But node 0 waits for every node's sidecar, which must therefore start before an init container
+    that waits for node 0. PyTorchJob and Volcano add one.
+    """
+    init_containers = pod["spec"].get("initContainers", [])
+    present = [container["name"] for container in init_containers]
+    if chosen := pod.get("metadata", {}).get("annotations", {}).get(names.START_BEFORE_ANNOTATION):
+        if chosen not in present:
+            raise RefusedError(
+                f"the annotation {names.START_BEFORE_ANNOTATION} names no init container;"
+                f" set it to one of: {', '.join(present)}"
+            )
+        return present.index(chosen)
+    values = [item.get("value") for item in trainer["env"] if item["name"] in ADDRESS_VARIABLES]
+    addresses = [*ADDRESS_VARIABLES, *(str(value) for value in values if value)]
+    for position, container in enumerate(init_containers):
+        command = " ".join(map(str, [*container.get("command", []), *container.get("args", [])]))
+        if placement.nodes > 1 and any(address in command for address in addresses):
+            return position
+    return len(init_containers)
+
+
+def _choose_port(pod_spec: Object, spec: Spec) -> int:
+    every = [*pod_spec["containers"], *pod_spec.get("initContainers", [])]
+    used = {p.get("containerPort"): c["name"] for c in every for p in c.get("ports", [])}
+    has_tpu = any(TPU in c.get("resources", {}).get("limits", {}) for c in every)
+    may_clash = has_tpu or pod_spec.get("hostNetwork") or USUAL_PORT in used
+    port = spec.sidecar.port or (OTHER_PORT if may_clash else USUAL_PORT)
+    if port in used:
+        raise RefusedError(
+            f"container {used[port]} uses port {port}; set spec.sidecar.port to another"
+        )
+    return port
+
+
+def _refuse_name_clashes(pod_spec: Object, spec: Spec) -> None:
     for container in (*pod_spec["containers"], *pod_spec.get("initContainers", [])):
         if container["name"] in (names.SIDECAR, names.FINISH):
             raise RefusedError(f"the container name {container['name']} is Piton's; rename it")
-        if any(p.get("containerPort") == spec.sidecar.port for p in container.get("ports", [])):
-            raise RefusedError(
-                f"container {container['name']} uses port {spec.sidecar.port};"
-                " set spec.sidecar.port to another"
-            )
     ours = {volume["name"] for volume in containers.volumes(spec)}
     for volume in pod_spec.get("volumes", []):
         if volume["name"] in ours:

@@ -34,6 +34,8 @@ class Security(TemplatePart):
 
 
 class Container(Named):
+    command: list[str] = Field([])
+    args: list[str] = Field([])
     env: list[Named] = Field([])
     volume_mounts: list[Mount] = Field([])
     ports: list[dict[str, object]] = Field([])

@@ -117,7 +117,7 @@ def _share(mounts: Mounts, path: PurePosixPath, mount: Object, volume: Object) -
 
 
 def check_sharing(spec: Spec, mounts: Mounts, nodes: int) -> None:
-    """Nodes that are wrong about sharing a directory would lose or trample each other's files."""
+    """Nodes that are wrong about sharing a directory would lose or overwrite each other's files."""
     if spec.checkpoints is None or nodes == 1:
         return
     directory = mounts.directories[spec.checkpoints.path]

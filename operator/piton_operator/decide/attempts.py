@@ -9,16 +9,15 @@ from collections.abc import Sequence
 from datetime import timedelta
 
 from piton_operator import names
-from piton_operator.decide import display, endings
+from piton_operator.decide import cleanup, display, endings, limits, queueing
 from piton_operator.decide.endings import DISRUPTED, Ending
 from piton_operator.decide.model import Actions, Cause, JobEvent, Observed
 from piton_operator.decide.objects import BatchJob, Pod
+from piton_operator.decide.text import printable
 from piton_operator.names import Object
-from piton_operator.spec import LiveSpec, frozen_hash
+from piton_operator.spec import LiveSpec, frozen_hash, retry_hash
 from piton_operator.status import EndedAttempt, JobStatus
 
-FIRST_BACKOFF_SECONDS = 5
-MAX_BACKOFF_SECONDS = 300
 SHORTEST_ATTEMPT = timedelta(seconds=10)
 """Paces a job whose pods are disrupted as soon as they appear."""
 RETRY_REFUSED = timedelta(seconds=10)
@@ -28,10 +27,7 @@ EDITED = Ending("suspension", "Edited", "The attempt could not start, and the sp
 REQUESTED = (SUSPENDED.reason, EDITED.reason)
 """Endings that are neither a failure nor a restart."""
 RUN_FINISHED = Cause("RunFinished", "The run that these pods follow has finished.")
-NO_CHECKPOINT = Cause(
-    "NothingSaved", "The run has no checkpoint; check that the trainer saves in checkpoints.path."
-)
-TO_RUN_AGAIN = "To run it again, delete the TrainingJob and apply it anew."
+TO_RUN_AGAIN = "To run it again, correct the spec or change the number in spec.retry."
 
 
 class Attempts:
@@ -45,16 +41,30 @@ class Attempts:
         self.pods = [pod for pod in seen.pods if pod.label(names.UID_LABEL) == uid]
 
     def advance(self, status: JobStatus) -> JobStatus:
+        if status.phase == "Failed":
+            status = self._retry_if_edited(status)
         if status.completion_time is None:
             status = self._adopt(status)
-        if status.attempt and _last_ended(status) < status.attempt:
+        if status.attempt and status.last_ended < status.attempt:
             status = self._supervise(status)
-        if status.completion_time:
-            status = self._rest(status)
-        elif _last_ended(status) == status.attempt:
+        if status.completion_time is None and status.last_ended == status.attempt:
             status = self._prepare_next(status)
-        self._clean_up(status)
+        if status.completion_time:
+            status = self._await_expiry(status)
+        # This sets the timer for a deadline whose clock has only just started.
+        limits.past_deadline(
+            limits.with_active_time(status, self.now), self.live, self.now, self.actions
+        )
+        cleanup.delete_ended(status, self.jobs, self.pods, self.actions)
         return status
+
+    def _retry_if_edited(self, status: JobStatus) -> JobStatus:
+        present = retry_hash(self.training_job)
+        if status.failed_spec in (None, present):
+            return status.updated(failed_spec=present)
+        self.actions.events.append(JobEvent("Retried", "The spec was edited, so the job reruns."))
+        counts = {"failures": 0, "restarts": 0, "active_seconds": None, "next_attempt_time": None}
+        return status.updated(**counts, completion_time=None, failed_spec=None, conditions=[])
 
     def _pods_of(self, attempt: int) -> list[Pod]:
         return [pod for pod in self.pods if pod.attempt == attempt]
@@ -80,24 +90,39 @@ class Attempts:
             # These were deleted by the queue's suspension, which is no fault.
             pods = [p for p in pods if not (p.disrupted_at and p.disrupted_at <= job.resumed)]
         before, status = status, display.with_progress(status, pods, self.seen)
-        if has_new_checkpoint(before, status):
+        if display.has_new_checkpoint(before, status):
             status = status.updated(failures=0)
 
         if job is None or job.deleting:
-            ending = Ending("disruption", DISRUPTED, f"Job {status.job_name} was deleted.")
-            return self._end(status, endings.STORED if job and job.complete else ending, job)
+            deleted = Ending("disruption", DISRUPTED, f"Job {status.job_name} was deleted.")
+            return self._end(status, endings.STORED if job and job.complete else deleted, job)
         if job.of_followers:
             status = self._watch_writer(status, pods)
         ending = self._ending(status, job, pods) or (SUSPENDED if self.live.suspend else None)
+        if ending is None and (limit := self._limit_reached(status, job)):
+            ending = Ending("permanent", *limit)
         if ending:
             return self._end(status, ending, job)
+        self.actions.create_service = job.needs_service and not self.seen.has_service
+        if job.queued:
+            return queueing.describe_queued(status, job, self.now, self.actions)
         return self._describe_attempt(status, job, pods)
+
+    def _limit_reached(self, status: JobStatus, job: BatchJob) -> Cause | None:
+        """Queues and Jobs of followers restart pods within an attempt."""
+        cause = None
+        if queueing.was_preempted(status, job):
+            why = queueing.preemption(job)
+            cause = limits.too_many_restarts(status.restarts + 1, self.live, why)
+        elif job.of_followers and (failed := job.status.get("failed", 0)) > status.restarts:
+            cause = limits.too_many_restarts(failed, self.live, "A follower failed.")
+        return cause or limits.past_deadline(status, self.live, self.now, self.actions)
 
     def _ending(self, status: JobStatus, job: BatchJob, pods: Sequence[Pod]) -> Ending | None:
         if job.queued:
             return None
         if not job.of_followers:
-            return endings.trainers_ending(job, pods, self.now, self.actions)
+            return endings.trainers_ending(job, pods, self.seen, self.actions)
         if finished := status.condition("RunFinished"):
             grace = max(pod.grace_seconds for pod in pods)
             deadline = finished.last_transition_time + timedelta(seconds=grace)
@@ -107,7 +132,7 @@ class Attempts:
         return endings.followers_ending(job, pods)
 
     def _watch_writer(self, status: JobStatus, pods: Sequence[Pod]) -> JobStatus:
-        """Every follower must have started and seen the end: each is owed the last checkpoint."""
+        """Every follower must have started and seen the end, to get the last checkpoint."""
         live = [pod for pod in pods if pod.active]
         finished = bool(live) and all(
             (report := self.seen.reports.get(pod.uid))
@@ -120,11 +145,6 @@ class Attempts:
         )
 
     def _describe_attempt(self, status: JobStatus, job: BatchJob, pods: Sequence[Pod]) -> JobStatus:
-        self.actions.create_service = job.needs_service and not self.seen.has_service
-        if job.queued:
-            message = f"Job {job.name} is suspended until its queue admits it."
-            status = status.updated(phase="Queued", message=message)
-            return display.with_causes(status, [], [], self.now)
         problems, warnings = [], []
         if len(pods) < job.nodes and job.uid in self.seen.warning_events:
             problems.append(self.seen.warning_events[job.uid])
@@ -132,7 +152,8 @@ class Attempts:
             self.actions.delete_pods += [p for p in pods if p.active and endings.fatal_ending(p)]
             status = status.updated(restarts=max(status.restarts, job.status.get("failed", 0)))
             if lost := job.status.get("failedIndexes"):
-                problems.append(Cause("FollowerFailed", f"Follower {lost} used up maxRestarts."))
+                message = f"Follower {lost} used up maxRestarts and is not replaced; see its log."
+                problems.append(Cause("FollowerFailed", message))
         if status.failures and (last := status.last_attempt) and last.reason not in REQUESTED:
             message = f"No new checkpoint since attempt {last.number} ended: {last.message}"
             warnings.append(Cause("Retrying", message))
@@ -153,7 +174,7 @@ class Attempts:
 
     def _end(self, status: JobStatus, ending: Ending, job: BatchJob | None) -> JobStatus:
         self.actions.ends_attempt = True
-        cause = Cause(ending.reason, display.printable(ending.message))
+        cause = Cause(ending.reason, printable(ending.message))
         record = EndedAttempt(
             number=status.attempt, reason=cause.reason, message=cause.message, time=self.now
         )
@@ -163,10 +184,11 @@ class Attempts:
             failures=status.failures + (ending.kind in ("failure", "permanent")),
         )
         if ending.kind == "success":
-            if empty := self._saved_nothing(status) or None:
-                cause = Cause(cause.reason, "The job finished, but no checkpoint was saved.")
+            empty = display.saved_nothing(self.training_job, status, self._pods_of(status.attempt))
+            cause = Cause(cause.reason, display.FINISHED_EMPTY) if empty else cause
             status = self._finish(status, "Succeeded", cause)
-            return display.with_condition(status, "Warning", empty, NO_CHECKPOINT, self.now)
+            warning = display.NO_CHECKPOINT
+            return display.with_condition(status, "Warning", empty or None, warning, self.now)
         self.actions.events.append(JobEvent(*cause, warning=ending.kind != "suspension"))
         if ending.kind == "suspension":
             return status
@@ -178,19 +200,14 @@ class Attempts:
             message = f"{cause.message} That is failure {status.failures} with no new checkpoint."
             return self._fail(status, Cause("TooManyFailures", message))
         else:
-            backoff = min(FIRST_BACKOFF_SECONDS * 2 ** (status.failures - 1), MAX_BACKOFF_SECONDS)
-            start = self.now + timedelta(seconds=backoff)
+            start = self.now + limits.backoff(status.failures)
+        if limit := limits.too_many_restarts(status.restarts + 1, self.live, cause.message):
+            return self._fail(status, limit)
         return status.updated(restarts=status.restarts + 1, next_attempt_time=start)
-
-    def _saved_nothing(self, status: JobStatus) -> bool:
-        """Only on the word of node 0's sidecar. A pod that is gone leaves it unknown."""
-        spec = self.training_job["spec"]
-        expected = "checkpoints" in spec and spec.get("role") != "Follower"
-        told = any(pod.rank == 0 and pod.outcome for pod in self._pods_of(status.attempt))
-        return expected and told and status.last_checkpoint is None
 
     def _fail(self, status: JobStatus, cause: Cause) -> JobStatus:
         message = f"{cause.message.rstrip('.')}. {TO_RUN_AGAIN}"
+        status = status.updated(failed_spec=retry_hash(self.training_job))
         return self._finish(status, "Failed", Cause(cause.reason, message))
 
     def _finish(self, status: JobStatus, phase: str, cause: Cause) -> JobStatus:
@@ -200,7 +217,7 @@ class Attempts:
         )
         return display.with_condition(status, phase, True, cause, self.now)
 
-    def _rest(self, status: JobStatus) -> JobStatus:
+    def _await_expiry(self, status: JobStatus) -> JobStatus:
         ttl = self.live.ttl_seconds_after_finished
         if ttl is not None and status.completion_time:
             expiry = status.completion_time + timedelta(seconds=ttl)
@@ -211,15 +228,17 @@ class Attempts:
         return status.updated(pending_bytes=None)
 
     def _prepare_next(self, status: JobStatus) -> JobStatus:
+        if limit := limits.past_deadline(status, self.live, self.now, self.actions):
+            return self._fail(status, limit)
         before = status
         status = display.with_progress(status, self._pods_of(status.attempt), self.seen)
         last = status.last_attempt
-        if last and has_new_checkpoint(before, status):
+        if last and display.has_new_checkpoint(before, status):
             # It belongs to the attempt that ended, so that attempt's own failure still counts.
             if last.reason in (DISRUPTED, *REQUESTED):
                 status = status.updated(failures=0)
             else:
-                start = last.time + timedelta(seconds=FIRST_BACKOFF_SECONDS)
+                start = last.time + limits.backoff(1)
                 status = status.updated(failures=1, next_attempt_time=start)
         restarting = last is not None and last.reason not in REQUESTED
         status = status.updated(
@@ -227,7 +246,7 @@ class Attempts:
             message=last.message if last and restarting else None,
         )
         problems = []
-        if unfinished := self._unfinished_pods():
+        if unfinished := cleanup.unfinished_pods(self.pods, self.now, self.actions):
             waiting = f"Waiting for pod {unfinished[0].name} to end."
             status = status.updated(message=f"{status.message or ''} {waiting}".strip())
             problems = display.gather_problems(unfinished, self.seen)
@@ -243,47 +262,3 @@ class Attempts:
         elif not unfinished:
             self.actions.launch = status.attempt + 1
         return display.with_causes(status, problems, [], self.now)
-
-    def _unfinished_pods(self) -> list[Pod]:
-        unfinished = []
-        for pod in self.pods:
-            deadline = pod.assumed_gone_at
-            if not pod.terminal and (deadline is None or self.now < deadline):
-                unfinished.append(pod)
-                if deadline:
-                    self.actions.wake(deadline)
-        return unfinished
-
-    def _clean_up(self, status: JobStatus) -> None:
-        """Stop what belongs to ended attempts. The last to fail keeps its pods, for their logs."""
-        ended = max(_last_ended(status), status.attempt - 1)
-        for job in self.jobs:
-            if job.attempt > ended or job.deleting:
-                continue
-            pods = self._pods_of(job.attempt)
-            has_failed_pod = any(pod.failing and not pod.deleting for pod in pods)
-            # Once one of its pods has failed, a Job of trainers creates no other.
-            creates_no_pods = job.finished or (
-                has_failed_pod and not job.of_followers and not self.actions.launch
-            )
-            creates_no_pods = creates_no_pods or (
-                status.phase == "Succeeded" and not job.of_followers
-            )
-            if (
-                job.attempt < ended
-                or not creates_no_pods
-                or not (has_failed_pod or status.completion_time)
-            ):
-                self.actions.delete_jobs.append(job)
-        self.actions.delete_pods += [
-            pod for pod in self.pods if pod.attempt <= ended and pod.active and not pod.failing
-        ]
-
-
-def has_new_checkpoint(old: JobStatus, new: JobStatus) -> bool:
-    before, after = old.last_checkpoint, new.last_checkpoint
-    return after is not None and (before is None or before.id != after.id)
-
-
-def _last_ended(status: JobStatus) -> int:
-    return status.last_attempt.number if status.last_attempt else 0

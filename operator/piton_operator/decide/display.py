@@ -5,16 +5,22 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import UTC, datetime, timedelta
 
 from piton_operator import names
-from piton_operator.decide import problems
 from piton_operator.decide.model import Actions, Cause, JobEvent, Observed
 from piton_operator.decide.objects import Pod
+from piton_operator.decide.problems import pod_problems, pod_warnings
+from piton_operator.decide.text import printable
+from piton_operator.names import Object
+from piton_operator.spec import saves_checkpoints
 from piton_operator.status import CheckpointStatus, Condition, JobStatus, Phase
 from piton_sidecar.contract import CheckpointInfo
 
 PROGRESS_INTERVAL = timedelta(seconds=30)
 CHANGING_FIGURE = re.compile(r"[0-9.]+ ?(m?s|seconds|min|minutes|bytes|[kKMGT]?i?B)\b")
 MAX_CAUSES = 4
-MAX_TEXT = 1024
+NO_CHECKPOINT = Cause(
+    "NothingSaved", "The run has no checkpoint; check that the trainer saves in checkpoints.path."
+)
+FINISHED_EMPTY = "The job finished, but no checkpoint was saved."
 LEAST_ADVANCED_FIRST: list[Phase] = [
     "Pending",
     "WaitingForLock",
@@ -24,12 +30,6 @@ LEAST_ADVANCED_FIRST: list[Phase] = [
     "Running",
     "Finishing",
 ]
-
-
-def printable(text: str) -> str:
-    """Text from a pod must not steer a terminal."""
-    cleaned = "".join(char if char.isprintable() else " " for char in text[:MAX_TEXT])
-    return cleaned if len(text) <= MAX_TEXT else f"{cleaned[:-3]}..."
 
 
 def with_condition(
@@ -51,11 +51,11 @@ def with_condition(
 
 
 def with_causes(
-    status: JobStatus, faults: Sequence[Cause], warnings: Sequence[Cause], now: datetime
+    status: JobStatus, problems: Sequence[Cause], warnings: Sequence[Cause], now: datetime
 ) -> JobStatus:
-    status = with_condition(status, "Healthy", not faults, _summary(faults), now)
+    status = with_condition(status, "Healthy", not problems, _summary(problems), now)
     status = with_condition(status, "Warning", True if warnings else None, _summary(warnings), now)
-    return status.updated(message=printable(faults[0].message)) if faults else status
+    return status.updated(message=printable(problems[0].message)) if problems else status
 
 
 def _summary(causes: Sequence[Cause]) -> Cause:
@@ -75,32 +75,34 @@ def with_pods(
     status: JobStatus,
     pods: Sequence[Pod],
     seen: Observed,
-    faults: Iterable[Cause] = (),
+    problems: Iterable[Cause] = (),
     warnings: Iterable[Cause] = (),
 ) -> JobStatus:
-    """Describe the pods of the launch that is under way."""
+    """Describe the pods of the attempt that is under way."""
     live = sorted((pod for pod in pods if pod.active), key=lambda pod: (pod.rank, pod.name))
-    phases = [_phase(pod, seen) for pod in live]
+    # Where a rank has several pods, the one that trains counts, not one that waits for its lock.
+    by_rank = {pod.rank: pod for pod in sorted(live, key=lambda pod: pod.running(pod.trainer))}
+    phases = [_phase(pod, seen) for pod in by_rank.values()]
     phase = min(phases, key=LEAST_ADVANCED_FIRST.index, default="Finishing" if pods else "Pending")
     status = with_progress(status, pods, seen).updated(
         phase=phase, message=_finishing_message(live)
     )
     return with_causes(
         status,
-        [*faults, *gather_problems(live, seen)],
-        [*_gather(live, seen, problems.warnings), *warnings],
+        [*problems, *gather_problems(live, seen)],
+        [*_gather(live, seen, pod_warnings), *warnings],
         seen.now,
     )
 
 
 def gather_problems(pods: Sequence[Pod], seen: Observed) -> list[Cause]:
-    return _gather(pods, seen, problems.problems)
+    return _gather(pods, seen, pod_problems)
 
 
 def _gather(
     pods: Sequence[Pod], seen: Observed, source: Callable[[Pod, Observed], Iterator[Cause]]
 ) -> list[Cause]:
-    """Each distinct note once, with the nodes that have it. Mere waits for others come last."""
+    """Each distinct cause once, with the nodes that have it. Mere waits for others come last."""
     ranks: dict[Cause, list[int]] = {}
     for pod in pods:
         for cause in source(pod, seen):
@@ -141,7 +143,7 @@ def with_progress(status: JobStatus, pods: Sequence[Pod], seen: Observed) -> Job
         pending_bytes=min(sum(r.pending_bytes for r in reports), 2**63 - 1) or None
     )
     # One pod speaks for all, or the status would flap between their views.
-    leader = min(pods, key=lambda p: (p.rank, not p.active, -p.created.timestamp()), default=None)
+    leader = min(pods, key=lambda pod: _authority(pod, seen), default=None)
     if leader is None or (leader.rank and leader.attempt):
         return status
     report, outcome = seen.reports.get(leader.uid), leader.outcome
@@ -153,6 +155,24 @@ def with_progress(status: JobStatus, pods: Sequence[Pod], seen: Observed) -> Job
     if report and report.restored:
         status = status.updated(restored_from=_checkpoint(report.restored))
     return status.updated(layout=printable(report.layout)) if report and report.layout else status
+
+
+def _authority(pod: Pod, seen: Observed) -> tuple[int, bool, bool, float]:
+    """Lowest first. A pod that has yet to take the lock knows nothing of the run."""
+    report, outcome = seen.reports.get(pod.uid), pod.outcome
+    known = [s.last_checkpoint for s in (report, outcome) if s and s.last_checkpoint]
+    return pod.rank, not (known and not pod.terminal), not pod.active, -pod.created.timestamp()
+
+
+def has_new_checkpoint(old: JobStatus, new: JobStatus) -> bool:
+    before, after = old.last_checkpoint, new.last_checkpoint
+    return after is not None and (before is None or before.id != after.id)
+
+
+def saved_nothing(training_job: Object, status: JobStatus, pods: Sequence[Pod]) -> bool:
+    """Only node 0's sidecar can tell, so it is unknown if that pod is gone."""
+    told = any(pod.rank == 0 and pod.outcome for pod in pods)
+    return saves_checkpoints(training_job) and told and status.last_checkpoint is None
 
 
 def _checkpoint(info: CheckpointInfo) -> CheckpointStatus:
@@ -177,11 +197,11 @@ def propose(actions: Actions, old: JobStatus, new: JobStatus, seen: Observed) ->
             actions.wake(due)
             return
     actions.status = new
-    actions.events += _events(old, new)
+    actions.events += [event for event in _events(old, new) if event not in actions.events]
 
 
 def _without_counters(status: JobStatus) -> object:
-    """Without the figures that tick, such as the seconds in a message."""
+    """Without the figures that keep changing, such as the seconds in a message."""
     text = status.updated(pending_bytes=None, message=None, conditions=[])
     causes = [
         (c.type, c.status, c.reason, CHANGING_FIGURE.sub("", c.message)) for c in status.conditions

@@ -6,7 +6,7 @@ from datetime import datetime, timedelta
 from typing import Literal
 
 from piton_operator import names
-from piton_operator.decide.model import Actions
+from piton_operator.decide.model import Actions, Observed
 from piton_operator.decide.objects import BatchJob, Pod, parse_time
 from piton_operator.names import Object
 from piton_sidecar.contract import EXIT_ANNOTATION
@@ -39,13 +39,20 @@ def describe_exit(terminated: Object) -> str:
     return f"exited with status {terminated['exitCode']}"
 
 
+def describe_trainer_exit(pod: Pod, terminated: Object, seen: Observed) -> str:
+    message = f"The trainer in pod {pod.name} {describe_exit(terminated)}."
+    error = seen.trainer_errors.get(pod.uid)
+    return f'{message} Its last error was "{error}".' if error else message
+
+
 def trainers_ending(
-    job: BatchJob, pods: Sequence[Pod], now: datetime, actions: Actions
+    job: BatchJob, pods: Sequence[Pod], seen: Observed, actions: Actions
 ) -> Ending | None:
+    now = seen.now
     stored = {pod.rank for pod in pods if pod.stored and not pod.active}
     if job.complete or len(stored) >= job.nodes:
         return STORED
-    endings = [(pod, ending) for pod in pods if (ending := pod_ending(pod, now))]
+    endings = [(pod, ending) for pod in pods if (ending := pod_ending(pod, seen))]
     # The pods that remain when one vanishes only show its consequences.
     if job.status.get("failed") and len(pods) < job.nodes and not _failed_first(job, endings):
         return Ending("disruption", DISRUPTED, f"A pod of Job {job.name} was deleted.")
@@ -108,26 +115,27 @@ def _job_failure(job: BatchJob, kind: Kind) -> Ending | None:
     return Ending(kind, "JobFailed", f"Job {job.name} failed: {job.failure.get('message', '')}")
 
 
-def pod_ending(pod: Pod, now: datetime) -> Ending | None:
+def pod_ending(pod: Pod, seen: Observed) -> Ending | None:
     if pod.stored:
         return None
     causes = [_disruption(pod), _kubelet_failure(pod)]
     # Unless the trainer is known to have exited first, exits follow from the disruption, whatever
     # the node's clock says.
     if causes[0] is None or pod.annotation(EXIT_ANNOTATION):
-        causes += [fatal_ending(pod), _container_failure(pod)]
+        causes += [fatal_ending(pod), _container_failure(pod, seen)]
     found = [cause for cause in causes if cause]
     if not found and pod.phase == "Failed":
         return Ending("failure", "PodFailed", f"Pod {pod.name} failed.")
-    return min(found, key=lambda cause: _precedence(cause, now), default=None)
+    return min(found, key=lambda cause: _precedence(cause, seen.now), default=None)
 
 
 def _disruption(pod: Pod) -> Ending | None:
     if not (pod.disruption or pod.deleting):
         return None
     cause = pod.disruption or {}
-    how = f"disrupted: {cause.get('message') or cause.get('reason')}" if cause else "deleted."
-    return Ending("disruption", DISRUPTED, f"Pod {pod.name} was {how}", pod.disrupted_at)
+    how = f"disrupted: {cause.get('message') or cause.get('reason')}" if cause else "deleted"
+    message = f"Pod {pod.name} was {how.rstrip('.')}."
+    return Ending("disruption", DISRUPTED, message, pod.disrupted_at)
 
 
 def _kubelet_failure(pod: Pod) -> Ending | None:
@@ -138,21 +146,30 @@ def _kubelet_failure(pod: Pod) -> Ending | None:
     # Without DisruptionTarget, Evicted means that the pod overran a limit of its own.
     own_fault = reason in ("Evicted", "DeadlineExceeded") and not pod.disruption
     message = f"Pod {pod.name} failed ({reason}): {pod.status.get('message', '')}"
+    if reason == "DeadlineExceeded":
+        message = (
+            f"Pod {pod.name} failed (DeadlineExceeded). The template's activeDeadlineSeconds limits"
+            " one attempt; spec.activeDeadlineSeconds limits the whole job."
+        )
     if own_fault:
         return Ending("failure", "PodFailed", message, pod.created)
     return Ending("disruption", DISRUPTED, message, pod.created)
 
 
-def _container_failure(pod: Pod) -> Ending | None:
-    suspects = {pod.trainer: ("TrainerFailed", "The trainer")}
-    if pod.phase == "Failed" and not pod.ended(pod.trainer):
-        for item in pod.status.get("initContainerStatuses", []):
-            suspects.setdefault(item["name"], ("InitFailed", f"Init container {item['name']}"))
-    suspects[names.FINISH] = ("NotStored", "Not all was stored: piton-finish")
-    for name, (reason, subject) in suspects.items():
-        if (ended := pod.ended(name)) and ended["exitCode"]:
-            message = f"{subject} in pod {pod.name} {describe_exit(ended)}."
-            if name != names.FINISH:
-                message += f" See `kubectl logs {pod.name} -c {name}`."
-            return Ending("failure", reason, message, parse_time(ended.get("finishedAt")))
+def _container_failure(pod: Pod, seen: Observed) -> Ending | None:
+    init_containers = [item["name"] for item in pod.status.get("initContainerStatuses", [])]
+    never_ran = pod.phase == "Failed" and not pod.ended(pod.trainer)
+    for name in (pod.trainer, *(init_containers if never_ran else ()), names.FINISH):
+        if not (ended := pod.ended(name)) or not ended["exitCode"]:
+            continue
+        how = f"in pod {pod.name} {describe_exit(ended)}."
+        if name == pod.trainer:
+            reason, message = "TrainerFailed", describe_trainer_exit(pod, ended, seen)
+        elif name == names.FINISH:
+            reason, message = "NotStored", f"Not everything was stored: {name} {how}"
+        else:
+            reason, message = "InitFailed", f"Init container {name} {how}"
+        log = names.SIDECAR if name == names.FINISH else name
+        message += f" See `kubectl logs {pod.name} -c {log}`."
+        return Ending("failure", reason, message, parse_time(ended.get("finishedAt")))
     return None

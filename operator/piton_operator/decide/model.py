@@ -33,6 +33,10 @@ class Observed:
     """The sidecars' answers, by pod UID. Untrusted."""
     unreachable: Mapping[str, str] = field(default_factory=dict)
     """Why a sidecar gives no usable answer, by pod UID."""
+    ready_since: Mapping[str, datetime] = field(default_factory=dict)
+    """Since when a sidecar has said that its trainer may start, by pod UID."""
+    trainer_errors: Mapping[str, str] = field(default_factory=dict)
+    """The last error in the log of a trainer that failed, by pod UID."""
     warning_events: Mapping[str, Cause] = field(default_factory=dict)
     """The latest Warning Event, by the UID of a pod or a Job."""
     refusal: Cause | None = None
@@ -40,6 +44,7 @@ class Observed:
     written: datetime | None = None
     """When this operator last wrote the status."""
     webhook: bool = True
+    storage_defaults: Object = field(default_factory=dict)
 
 
 @dataclass
@@ -47,6 +52,9 @@ class Actions:
     """Carried out in this order. Nothing after the status happens unless it was written."""
 
     exits: list[tuple[Pod, int]] = field(default_factory=list)
+    """The exit codes of trainers, which their sidecars are told."""
+    gone: list[tuple[Pod, str]] = field(default_factory=list)
+    """The names of predecessors that have gone, which the pods that wait for them are told."""
     status: JobStatus | None = None
     events: list[JobEvent] = field(default_factory=list)
     delete_jobs: list[BatchJob] = field(default_factory=list)
@@ -62,6 +70,6 @@ class Actions:
 
     @property
     def irreversible(self) -> bool:
-        """Such a plan must rest on a fresh reading, not on a cache."""
+        """Such actions must rest on a fresh reading, not on a cache."""
         deletes = self.delete_jobs or self.delete_pods or self.expire
-        return bool(deletes or self.launch or self.ends_attempt)
+        return bool(deletes or self.gone or self.launch or self.ends_attempt)

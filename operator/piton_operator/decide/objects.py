@@ -118,6 +118,29 @@ class Pod(ApiObject):
         return self.annotation(names.CONTAINER_ANNOTATION) or ""
 
     @property
+    def attached(self) -> bool:
+        return self.label(names.ATTACH_LABEL) is not None
+
+    @property
+    def sidecar(self) -> Object:
+        """The sidecar's entry in the pod's spec."""
+        init_containers = self.body["spec"].get("initContainers", [])
+        return next((item for item in init_containers if item["name"] == names.SIDECAR), {})
+
+    @property
+    def restarts_in_place(self) -> bool:
+        return bool(self.body["spec"].get("restartPolicy") == "Always")
+
+    @property
+    def initialized_at(self) -> datetime | None:
+        """When the sidecar and the init containers let the trainer start."""
+        return parse_time((self.condition("Initialized") or {}).get("lastTransitionTime"))
+
+    @property
+    def trainer_failed(self) -> bool:
+        return bool((self.last_ended(self.trainer) or {}).get("exitCode"))
+
+    @property
     def grace_seconds(self) -> int:
         return int(self.body["spec"].get("terminationGracePeriodSeconds", 30))
 

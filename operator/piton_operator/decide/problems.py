@@ -9,9 +9,28 @@ from piton_operator.decide.objects import Pod
 
 ORDINARY_WAITS = {"ContainerCreating", "PodInitializing"}
 PULL_FAILURES = {"ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName"}
+RESOURCE_REFUSALS = {
+    "quota": "QuotaExceeded",
+    "usage per": "LimitRange",
+    "limit to request ratio": "LimitRange",
+}
 
 
-def problems(pod: Pod, seen: Observed) -> Iterator[Cause]:
+def explain_refusal(code: int, message: str) -> Cause:
+    """Why the API server refused the pod or the Job of a new attempt."""
+    if "violates PodSecurity" in message:
+        return Cause("PodSecurity", message)
+    for text, reason in RESOURCE_REFUSALS.items():
+        if text in message:
+            remedy = (
+                f"Besides the template's containers, {names.SIDECAR} and {names.FINISH} count;"
+                f" spec.sidecar.resources sets the requests and limits of {names.SIDECAR}."
+            )
+            return Cause(reason, f"{message.rstrip('.')}. {remedy}")
+    return Cause("InvalidTemplate" if code in (400, 422) else "Refused", message)
+
+
+def pod_problems(pod: Pod, seen: Observed) -> Iterator[Cause]:
     unscheduled = pod.condition("PodScheduled", "False")
     if unscheduled:
         yield Cause(unscheduled.get("reason", "Unschedulable"), unscheduled.get("message", ""))
@@ -25,9 +44,16 @@ def problems(pod: Pod, seen: Observed) -> Iterator[Cause]:
         yield from (Cause(item.reason, item.message) for item in report.problems)
 
 
-def warnings(pod: Pod, seen: Observed) -> Iterator[Cause]:
+def pod_warnings(pod: Pod, seen: Observed) -> Iterator[Cause]:
     if pod.container(names.SIDECAR).get("started"):
         yield from _sidecar_exits(pod)
+    if "runAsUser" not in pod.sidecar.get("securityContext", {"runAsUser": 0}):
+        yield Cause(
+            "UserUnknown",
+            "The trainer has runAsNonRoot but no runAsUser, so the sidecar runs as another user"
+            " and cannot store files of mode 0600, as weights often are. Set runAsUser to the user"
+            " of the trainer's image.",
+        )
     if why := seen.unreachable.get(pod.uid):
         yield Cause("SidecarUnreachable", f"The status may be out of date: the sidecar {why}.")
     report = seen.reports.get(pod.uid)
@@ -52,7 +78,11 @@ def _sidecar_exits(pod: Pod) -> Iterator[Cause]:
             "The sidecar ran out of memory; raise spec.sidecar.resources.limits.memory.",
         )
     elif ended and ended["exitCode"] and outcome is None:
-        yield Cause("SidecarCrashed", f"The sidecar {describe_exit(ended)}; see its previous log.")
+        yield Cause(
+            "SidecarCrashed",
+            f"The sidecar {describe_exit(ended)};"
+            f" see `kubectl logs {pod.name} -c piton --previous`.",
+        )
 
 
 def _waiting_containers(pod: Pod) -> Iterator[Cause]:
@@ -60,7 +90,7 @@ def _waiting_containers(pod: Pod) -> Iterator[Cause]:
         waiting = item.get("state", {}).get("waiting", {})
         reason = waiting.get("reason")
         if reason in PULL_FAILURES:
-            # One note for them all: the kubelet alternates between two.
+            # One message for them all: the kubelet alternates between two.
             message = f"Image {item.get('image')} of container {item['name']} cannot be pulled"
             yield Cause("ImagePullFailed", f"{message}: {waiting.get('message', reason)}")
         elif reason and reason not in ORDINARY_WAITS:

@@ -1,140 +1,114 @@
-"""The few requests that the operator makes of the API server. kopf does the watching."""
+"""Requests to the API server, through the `kubernetes` package. kopf does the watching.
+
+Objects stay plain JSON. The package's typed models would drop the fields that they do not know,
+such as a misspelt one that the API server should refuse.
+"""
 
 import asyncio
-import functools
-import json
-import os
-import time
 from collections.abc import AsyncIterator
-from typing import NamedTuple
+from typing import Any
 
 import aiohttp
-import kopf
+from kubernetes.aio import client, config
+from kubernetes.aio.dynamic import DynamicClient, Resource
+from kubernetes.aio.dynamic.exceptions import DynamicApiError
 
-from piton_operator import names
-from piton_operator.names import Object
+from piton_operator.builders.resources import NamespaceLimits
+from piton_operator.names import LIMIT_RANGES, QUOTAS, Object, ResourceType
 from piton_operator.runtime import metrics
 
 PAGE_SIZE = 50
-GENTLE_PAGE_SIZE, GENTLE_PAUSE = 5, 0.05
-"""The webhook waits while a page is decoded."""
-GENTLE_SECONDS = 60
-"""After that a listing hurries, since its token expires in five minutes."""
-LOGIN_SECONDS = 60
-TIMEOUT = aiohttp.ClientTimeout(total=30, sock_connect=5)
-
-
-class Kind(NamedTuple):
-    group: str
-    version: str
-    plural: str
-
-    def path(self, namespace: str | None, name: str | None = None) -> str:
-        root = f"/apis/{self.group}/{self.version}" if self.group else f"/api/{self.version}"
-        scope = f"/namespaces/{namespace}" if namespace else ""
-        return f"{root}{scope}/{self.plural}" + (f"/{name}" if name else "")
-
-
-TRAINING_JOBS = Kind(names.GROUP, names.VERSION, names.PLURAL)
-JOBS = Kind("batch", "v1", "jobs")
-PODS = Kind("", "v1", "pods")
-SERVICES = Kind("", "v1", "services")
-EVENTS = Kind("", "v1", "events")
+TIMEOUT_SECONDS = 30
 
 
 class ApiError(Exception):
-    """A refusal. Its code is 0 when there was no answer."""
+    """A failed request. Its code is 0 when there was no answer."""
 
     def __init__(self, code: int, message: str) -> None:
         super().__init__(message)
         self.code = code
 
 
-def login(kubeconfig: str | None, settings: kopf.OperatorSettings) -> kopf.ConnectionInfo:
-    """The named kubeconfig, or else the pod's account. Never a kubeconfig found by chance."""
+async def connect(kubeconfig: str | None) -> client.ApiClient:
+    """Use the named kubeconfig, or else the pod's account, but never one found by chance."""
+    configuration = client.Configuration()
     if kubeconfig:
-        os.environ["KUBECONFIG"] = kubeconfig
-        info = kopf.login_with_kubeconfig(settings=settings)
+        await config.load_kube_config(kubeconfig, client_configuration=configuration)
     else:
-        info = kopf.login_with_service_account(settings=settings)
-    if info is None:
-        raise kopf.LoginError("No service account is mounted; outside a pod, give --kubeconfig.")
-    return info
+        config.load_incluster_config(configuration)
+    return client.ApiClient(configuration)
 
 
 class Api:
-    def __init__(self, kubeconfig: str | None, settings: kopf.OperatorSettings) -> None:
-        self._login = functools.partial(login, kubeconfig, settings)
-        self._info, self._logged_in = self._login(), time.monotonic()
-        connector = aiohttp.TCPConnector(ssl=self._info.as_ssl_context())
-        self._session = aiohttp.ClientSession(connector=connector, timeout=TIMEOUT)
-
-    async def close(self) -> None:
-        await self._session.close()
+    def __init__(self, connection: client.ApiClient) -> None:
+        self.connection = connection
+        self._client = DynamicClient(connection)
 
     async def request(
-        self, method: str, path: str, body: Object | None = None, **params: str
-    ) -> Object:
-        if time.monotonic() - self._logged_in > LOGIN_SECONDS:  # Tokens rotate.
-            self._info, self._logged_in = self._login(), time.monotonic()
-        kind = "application/merge-patch+json" if method == "PATCH" else "application/json"
-        headers = {**self._info.as_http_headers(), "Content-Type": kind}
-        metrics.REQUESTS.labels("DRYRUN" if "dryRun" in params else method).inc()
+        self, method: str, kind: ResourceType, namespace: str | None, name: str = "", **options: Any
+    ) -> Any:
+        """`name` may end in a subresource. `options` are those of the dynamic client."""
+        prefix = "apis" if kind.group else "api"
+        resource = Resource(prefix, kind.group, kind.version, "", namespaced=True, name=kind.plural)
+        path = resource.path(name, namespace)
+        metrics.REQUESTS.labels("DRYRUN" if options.get("dry_run") else method).inc()
         try:
-            async with self._session.request(
-                method, self._info.server + path, json=body, params=params, headers=headers
-            ) as response:
-                text = await response.text()
+            async with asyncio.timeout(TIMEOUT_SECONDS):
+                response = await self._client.request(method, path, serialize=False, **options)
+                is_json = response.content_type == "application/json"
+                return await (response.json() if is_json else response.text(errors="replace"))
+        except DynamicApiError as error:
+            raise ApiError(error.status, error.summary()) from None
         except (aiohttp.ClientError, TimeoutError) as error:
-            raise ApiError(0, f"{method} {path}: no answer: {error!r}") from error
-        is_json = response.content_type == "application/json"
-        answer: Object = json.loads(text) if is_json else {"message": text.strip()}
-        if not response.ok:
-            raise ApiError(response.status, answer.get("message", f"{method} {path} failed"))
-        return answer
+            raise ApiError(0, f"the API server did not answer {method} {path}: {error!r}") from None
 
-    async def get(
-        self, kind: Kind, namespace: str, name: str, *, cached: bool = False
-    ) -> Object | None:
-        """`cached` lets the API server answer from memory, which may be a moment behind etcd."""
-        params = {"resourceVersion": "0"} if cached else {}
+    async def get(self, kind: ResourceType, namespace: str, name: str) -> Object | None:
         try:
-            return await self.request("GET", kind.path(namespace, name), None, **params)
+            body: Object = await self.request("GET", kind, namespace, name)
         except ApiError as error:
             if error.code == 404:
                 return None
             raise
+        return body
 
     async def list(
-        self, kind: Kind, namespace: str | None, selector: str, *, gently: bool = False
+        self, kind: ResourceType, namespace: str | None, selector: str = ""
     ) -> AsyncIterator[Object]:
-        """`gently` leaves room for the webhook, both here and in the API server."""
-        params = {"labelSelector": selector}
-        hurry_at = time.monotonic() + GENTLE_SECONDS
+        options = {"label_selector": selector, "limit": PAGE_SIZE}
         while True:
-            gently = gently and time.monotonic() < hurry_at
-            params["limit"] = str(GENTLE_PAGE_SIZE if gently else PAGE_SIZE)
-            page = await self.request("GET", kind.path(namespace), None, **params)
+            page = await self.request("GET", kind, namespace, "", **options)
             for item in page["items"]:
                 yield item
             if not page["metadata"].get("continue"):
                 return
-            params["continue"] = page["metadata"]["continue"]
-            await asyncio.sleep(GENTLE_PAUSE if gently else 0)
+            options["_continue"] = page["metadata"]["continue"]
 
-    async def create(self, kind: Kind, body: Object, **params: str) -> Object:
-        path = kind.path(body["metadata"]["namespace"])
-        return await self.request("POST", path, body, fieldValidation="Strict", **params)
+    async def create(self, kind: ResourceType, body: Object, dry_run: str | None = None) -> Any:
+        strict = [("fieldValidation", "Strict")]
+        namespace = body["metadata"]["namespace"]
+        return await self.request(
+            "POST", kind, namespace, body=body, query_params=strict, dry_run=dry_run
+        )
 
-    async def delete(self, kind: Kind, body: Object) -> Object | None:
-        """Delete that very object. Gives it back if it is still there, ending."""
-        metadata = body["metadata"]
-        options = {"preconditions": {"uid": metadata["uid"]}, "propagationPolicy": "Background"}
-        path = kind.path(metadata["namespace"], metadata["name"])
+    async def patch_metadata(self, kind: ResourceType, body: Object, **changes: Object) -> Any:
+        """Change labels or annotations of that very object, and not of a later namesake."""
+        namespace, name, uid = (body["metadata"][key] for key in ("namespace", "name", "uid"))
+        patch = {"metadata": {"uid": uid, **changes}}
+        merge = "application/merge-patch+json"
+        return await self.request("PATCH", kind, namespace, name, body=patch, content_type=merge)
+
+    async def delete(self, kind: ResourceType, body: Object) -> Object | None:
+        """Delete that very object. Returns it if it is still terminating."""
+        namespace, name, uid = (body["metadata"][key] for key in ("namespace", "name", "uid"))
+        options = {"preconditions": {"uid": uid}, "propagationPolicy": "Background"}
         try:
-            answer = await self.request("DELETE", path, options)
+            answer: Object = await self.request("DELETE", kind, namespace, name, body=options)
         except ApiError as error:
             if error.code in (404, 409):
                 return None
             raise
         return answer if "deletionTimestamp" in answer.get("metadata", {}) else None
+
+    async def namespace_limits(self, namespace: str) -> NamespaceLimits:
+        lists = (self.request("GET", kind, namespace) for kind in (LIMIT_RANGES, QUOTAS))
+        return NamespaceLimits(*(answer["items"] for answer in await asyncio.gather(*lists)))

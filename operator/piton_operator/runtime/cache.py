@@ -9,13 +9,18 @@ from typing import NamedTuple
 
 from piton_operator import names
 from piton_operator.decide.model import Cause
-from piton_operator.names import Object
-from piton_operator.runtime.api import JOBS, PODS, SERVICES, TRAINING_JOBS, Kind
+from piton_operator.names import JOBS, PODS, SERVICES, TRAINING_JOBS, Object, ResourceType
 
 KINDS = (TRAINING_JOBS, JOBS, PODS, SERVICES)
 SHOWN_REASONS = {"FailedAttachVolume", "FailedCreate", "FailedCreatePodSandBox", "FailedMount"}
 MAX_REMEMBERED = 5000
-KEPT_SPEC = ("backoffLimitPerIndex", "completions", "suspend", "terminationGracePeriodSeconds")
+KEPT_SPEC = (
+    "backoffLimitPerIndex",
+    "completions",
+    "restartPolicy",
+    "suspend",
+    "terminationGracePeriodSeconds",
+)
 
 
 class JobKey(NamedTuple):
@@ -24,7 +29,7 @@ class JobKey(NamedTuple):
     """As a label's value."""
 
 
-def key_of(kind: Kind, body: Object) -> JobKey | None:
+def key_of(kind: ResourceType, body: Object) -> JobKey | None:
     metadata = body["metadata"]
     if kind == TRAINING_JOBS:
         return JobKey(metadata["namespace"], names.label_value(metadata["name"]))
@@ -32,14 +37,15 @@ def key_of(kind: Kind, body: Object) -> JobKey | None:
     return JobKey(metadata["namespace"], name) if name else None
 
 
-def _needed_fields(kind: Kind, body: Object) -> Object:
+def _needed_fields(kind: ResourceType, body: Object) -> Object:
     metadata = {key: value for key, value in body["metadata"].items() if key != "managedFields"}
     if kind == TRAINING_JOBS:
         return body | {"metadata": metadata}
     spec = {key: body["spec"][key] for key in KEPT_SPEC if key in body["spec"]}
     for container in body["spec"].get("initContainers", []):
         if container["name"] == names.SIDECAR and container.get("ports"):
-            spec["sidecarPort"] = container["ports"][0]["containerPort"]
+            fields = ("name", "ports", "securityContext")
+            spec["initContainers"] = [{key: container[key] for key in fields if key in container}]
     return {"metadata": metadata, "spec": spec, "status": body.get("status", {})}
 
 
@@ -50,15 +56,17 @@ def _version(body: Object) -> int:
 class ObjectCache:
     def __init__(self, changed: Callable[[JobKey], None]) -> None:
         self._changed = changed
-        self._objects: dict[Kind, dict[JobKey, dict[str, Object]]] = {kind: {} for kind in KINDS}
+        self._objects: dict[ResourceType, dict[JobKey, dict[str, Object]]] = {
+            kind: {} for kind in KINDS
+        }
         self._keys: dict[str, JobKey] = {}
         self._deleted: OrderedDict[str, None] = OrderedDict()
         self.warning_events: OrderedDict[str, Cause] = OrderedDict()
 
-    def of(self, kind: Kind, key: JobKey) -> list[Object]:
+    def of(self, kind: ResourceType, key: JobKey) -> list[Object]:
         return list(self._objects[kind].get(key, {}).values())
 
-    def all(self, kind: Kind) -> Iterator[tuple[JobKey, Object]]:
+    def all(self, kind: ResourceType) -> Iterator[tuple[JobKey, Object]]:
         for key, group in self._objects[kind].items():
             for body in group.values():
                 yield key, body
@@ -66,7 +74,7 @@ class ObjectCache:
     def training_job(self, key: JobKey) -> Object | None:
         return max(self.of(TRAINING_JOBS, key), key=_version, default=None)
 
-    def put(self, kind: Kind, body: Object) -> None:
+    def put(self, kind: ResourceType, body: Object) -> None:
         uid, key = body["metadata"]["uid"], key_of(kind, body)
         if key is None or uid in self._deleted:
             return
@@ -77,7 +85,9 @@ class ObjectCache:
             group[uid], self._keys[uid] = _needed_fields(kind, body), key
             self._changed(key)
 
-    async def replace(self, kind: Kind, known: list[Object], listed: AsyncIterator[Object]) -> None:
+    async def replace(
+        self, kind: ResourceType, known: list[Object], listed: AsyncIterator[Object]
+    ) -> None:
         """Take in a listing, and forget what was known before it began and is not in it."""
         gone = {body["metadata"]["uid"] for body in known}
         async for body in listed:
@@ -86,7 +96,7 @@ class ObjectCache:
         for uid in gone:
             self.forget(kind, uid)
 
-    def forget(self, kind: Kind, uid: str) -> None:
+    def forget(self, kind: ResourceType, uid: str) -> None:
         if key := self._keys.pop(uid, None):
             group = self._objects[kind][key]
             del group[uid]
@@ -94,7 +104,7 @@ class ObjectCache:
                 del self._objects[kind][key]
             self._changed(key)
 
-    def mark_deleted(self, kind: Kind, uid: str) -> None:
+    def mark_deleted(self, kind: ResourceType, uid: str) -> None:
         """Forget it for good, whatever late answers still carry it."""
         self.forget(kind, uid)
         self._deleted[uid] = None

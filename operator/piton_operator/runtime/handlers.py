@@ -1,18 +1,23 @@
-"""kopf's side: watches that feed the cache.
+"""The kopf handlers: watches that feed the cache, and the admission webhook.
 
-Only event handlers are used. They keep no state on objects and add no finalizer, so a deletion
+Watches use event handlers only. Those keep no state on objects and add no finalizer, so a deletion
 never waits for the operator.
 """
 
 import itertools
+import os
 from typing import Any
 
 import kopf
 
 from piton_operator import names
-from piton_operator.runtime.api import EVENTS, PAGE_SIZE, TRAINING_JOBS, Kind, login
+from piton_operator.names import EVENTS, PODS, TRAINING_JOBS, ResourceType
+from piton_operator.runtime import metrics
+from piton_operator.runtime.api import PAGE_SIZE
 from piton_operator.runtime.cache import KINDS
 from piton_operator.runtime.controller import Controller, OperatorOptions
+from piton_operator.runtime.webhook import admit
+from piton_operator.spec import RefusedError
 
 WARNINGS = "type=Warning,reason!=Unhealthy,reason!=BackOff,reason!=FailedScheduling"
 
@@ -34,6 +39,14 @@ def make_settings(options: OperatorOptions) -> kopf.OperatorSettings:
         if kind != TRAINING_JOBS:
             settings.watching.label_selectors[kind] = names.JOB_LABEL
     settings.watching.field_selectors[EVENTS] = WARNINGS
+    # Helm owns the webhook's configuration. kopf would remove it whenever one replica exits.
+    if directory := options.webhook_certificates:
+        settings.admission.server = kopf.WebhookServer(
+            addr=options.address,
+            port=options.webhook_port,
+            certfile=directory / "tls.crt",
+            pkeyfile=directory / "tls.key",
+        )
     return settings
 
 
@@ -41,8 +54,11 @@ def make_registry(controller: Controller) -> kopf.OperatorRegistry:
     registry = kopf.OperatorRegistry()
 
     @kopf.on.login(registry=registry)
-    async def log_in(settings: kopf.OperatorSettings, **_: Any) -> kopf.ConnectionInfo:
-        return login(controller.options.kubeconfig, settings)
+    async def log_in(settings: kopf.OperatorSettings, **_: Any) -> kopf.ConnectionInfo | None:
+        if kubeconfig := controller.options.kubeconfig:
+            os.environ["KUBECONFIG"] = kubeconfig
+            return kopf.login_with_kubeconfig(settings=settings)
+        return kopf.login_with_service_account(settings=settings)
 
     @kopf.on.event(*EVENTS, registry=registry)
     async def warning_event(event: Any, **_: Any) -> None:
@@ -51,14 +67,28 @@ def make_registry(controller: Controller) -> kopf.OperatorRegistry:
 
     for kind in KINDS:
         _watch(kind, controller, registry)
+    if controller.options.webhook_certificates:
+        _serve_webhook(controller, registry)
     return registry
 
 
-def _watch(kind: Kind, controller: Controller, registry: kopf.OperatorRegistry) -> None:
+def _watch(kind: ResourceType, controller: Controller, registry: kopf.OperatorRegistry) -> None:
     @kopf.on.event(*kind, id=kind.plural, registry=registry)
-    async def seen(event: Any, **_: Any) -> None:
-        # Also sent when an object merely loses our label, so it is not buried.
+    async def changed(event: Any, **_: Any) -> None:
+        # DELETED is also sent when an object merely loses our label, so it may come back.
         if event["type"] == "DELETED":
             controller.cache.forget(kind, event["object"]["metadata"]["uid"])
         else:
             controller.cache.put(kind, event["object"])
+
+
+def _serve_webhook(controller: Controller, registry: kopf.OperatorRegistry) -> None:
+    # The id must equal the path in the chart, or kopf would admit every pod unchanged.
+    @kopf.on.mutate(*PODS, id="attach", registry=registry)
+    async def attach(body: kopf.Body, patch: kopf.Patch, **_: Any) -> None:
+        try:
+            with metrics.WEBHOOK_SECONDS.time():
+                pod: Any = await admit(controller.api, controller.defaults, dict(body))
+        except RefusedError as error:
+            raise kopf.AdmissionError(str(error), code=403) from None
+        patch.fns.append(lambda original: original.update(pod))

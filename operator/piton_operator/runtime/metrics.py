@@ -1,5 +1,6 @@
 """The operator's own Prometheus metrics."""
 
+import time
 from collections.abc import Callable, Iterable, Iterator
 from datetime import datetime
 
@@ -8,6 +9,7 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from piton_operator.names import Object
+from piton_operator.spec import saves_checkpoints
 
 REGISTRY = CollectorRegistry()
 ProcessCollector(registry=REGISTRY)
@@ -26,6 +28,7 @@ RECONCILE_SECONDS = Histogram(
 WEBHOOK_SECONDS = Histogram(
     "piton_operator_webhook_seconds", "Time to admit or refuse a pod.", registry=REGISTRY
 )
+LEADER = Gauge("piton_operator_leader", "1 on the replica that acts on jobs.", registry=REGISTRY)
 LAST_RESYNC = Gauge(
     "piton_operator_last_resync_timestamp_seconds",
     "When all objects were last listed.",
@@ -48,13 +51,18 @@ class JobMetrics(Collector):
         problem = family("problem", "1 while Healthy is False.", "reason")
         restarts = family("restarts", "How often the job was restarted.")
         stored = family("last_commit_timestamp_seconds", "When its newest checkpoint was stored.")
+        unsaved = family("no_checkpoint_seconds", "How long it has been active with no checkpoint.")
         for body in self._training_jobs():
-            job, status = [body["metadata"]["namespace"], body["metadata"]["name"]], body["status"]
+            job = [body["metadata"]["namespace"], body["metadata"]["name"]]
+            status = body.get("status", {})
             phase.add_metric([*job, status.get("phase", "Pending")], 1)
             restarts.add_metric(job, status.get("restarts", 0))
             if checkpoint := status.get("lastCheckpoint"):
                 stored.add_metric(job, datetime.fromisoformat(checkpoint["time"]).timestamp())
+            elif saves_checkpoints(body) and (since := status.get("activeSince")):
+                seconds = time.time() - datetime.fromisoformat(since).timestamp()
+                unsaved.add_metric(job, status.get("activeSeconds", 0) + seconds)
             for condition in status.get("conditions", []):
                 if (condition["type"], condition["status"]) == ("Healthy", "False"):
                     problem.add_metric([*job, condition["reason"]], 1)
-        yield from (phase, problem, restarts, stored)
+        yield from (phase, problem, restarts, stored, unsaved)

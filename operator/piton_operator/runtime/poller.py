@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable
+from datetime import UTC, datetime
 
 import aiohttp
 from pydantic import ValidationError
@@ -10,7 +11,7 @@ from yarl import URL
 
 from piton_operator import names
 from piton_operator.decide.objects import Pod
-from piton_operator.runtime.api import PODS
+from piton_operator.names import PODS
 from piton_operator.runtime.cache import JobKey, ObjectCache
 from piton_sidecar.contract import Status
 
@@ -20,8 +21,6 @@ UNREACHABLE_SECONDS = 30
 POLLS_PER_SECOND = 100
 """Beyond this, every interval stretches."""
 MAX_IN_FLIGHT = 128
-PODS_PER_TURN = 50
-"""The webhook waits while so many are looked at."""
 
 
 class BadAnswerError(Exception):
@@ -41,7 +40,7 @@ async def fetch_status(session: aiohttp.ClientSession, host: str, port: int) -> 
                 if len(body) > MAX_BYTES:
                     raise BadAnswerError("gives an oversized answer")
     except (aiohttp.ClientError, TimeoutError):
-        raise BadAnswerError(f"does not answer on port {port}; check NetworkPolicies") from None
+        raise BadAnswerError(f"does not answer on port {port}; check the NetworkPolicies") from None
     try:
         if response.status == 200:
             return Status.model_validate_json(body)
@@ -55,6 +54,7 @@ class StatusPoller:
         self._cache, self._changed = cache, changed
         self.reports: dict[str, Status] = {}
         self.unreachable: dict[str, str] = {}
+        self.ready_since: dict[str, datetime] = {}
         self._asked: dict[str, float] = {}
         self._answered: dict[str, float] = {}
         self._in_flight: set[str] = set()
@@ -67,20 +67,23 @@ class StatusPoller:
             asyncio.TaskGroup() as tasks,
         ):
             while True:
-                for key, pod in await self._due():
+                for key, pod in self._due():
                     self._in_flight.add(pod.uid)
                     tasks.create_task(self._poll(session, key, pod))
-                    await asyncio.sleep(0.001)
                 await asyncio.sleep(1)
 
-    async def _due(self) -> list[tuple[JobKey, Pod]]:
+    def _due(self) -> list[tuple[JobKey, Pod]]:
         serving: dict[str, tuple[JobKey, Pod, float]] = {}
-        for count, (key, body) in enumerate(list(self._cache.all(PODS)), 1):
+        for key, body in self._cache.all(PODS):
             if _is_serving(pod := Pod(body)):
                 serving[pod.uid] = key, pod, self._interval(pod)
-            if count % PODS_PER_TURN == 0:
-                await asyncio.sleep(0.001)
-        for table in (self.reports, self.unreachable, self._asked, self._answered):
+        for table in (
+            self.reports,
+            self.unreachable,
+            self.ready_since,
+            self._asked,
+            self._answered,
+        ):
             for uid in table.keys() - serving.keys():
                 del table[uid]
         stretch = max(1, sum(1 / interval for *_, interval in serving.values()) / POLLS_PER_SECOND)
@@ -104,7 +107,7 @@ class StatusPoller:
         before = self.reports.get(uid), self.unreachable.get(uid)
         self._asked[uid] = now = time.monotonic()
         try:
-            address = pod.status["podIP"], pod.body["spec"]["sidecarPort"]
+            address = pod.status["podIP"], pod.sidecar["ports"][0]["containerPort"]
             self.reports[uid] = await fetch_status(session, *address)
         except BadAnswerError as error:
             if now - self._answered.setdefault(uid, now) > UNREACHABLE_SECONDS:
@@ -113,6 +116,10 @@ class StatusPoller:
         else:
             self._answered[uid] = now
             self.unreachable.pop(uid, None)
+            if self.reports[uid].phase == "Running":
+                self.ready_since.setdefault(uid, datetime.now(UTC))
+            else:
+                self.ready_since.pop(uid, None)
         finally:
             self._in_flight.discard(uid)
         if before != (self.reports.get(uid), self.unreachable.get(uid)):
@@ -120,5 +127,5 @@ class StatusPoller:
 
 
 def _is_serving(pod: Pod) -> bool:
-    addressed = pod.status.get("podIP") and "sidecarPort" in pod.body["spec"]
+    addressed = pod.status.get("podIP") and pod.sidecar
     return bool(addressed) and not pod.terminal and pod.running(names.SIDECAR)

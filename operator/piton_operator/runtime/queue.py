@@ -41,7 +41,7 @@ class WorkQueue:
                 self._ready.put_nowait(key)
             elif delay is not None:
                 self._timers[key] = asyncio.get_running_loop().call_later(delay, self.wake, key)
-            await asyncio.sleep(0)  # The webhook shares this loop.
+            await asyncio.sleep(0)  # A pass that makes no request never yields by itself.
 
     async def _try(
         self, handle: Callable[[JobKey], Awaitable[float | None]], key: JobKey

@@ -1,6 +1,6 @@
 """The status of a TrainingJob. It is all the memory that the operator has."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import AwareDatetime, ConfigDict, Field
 
@@ -23,12 +23,12 @@ Phase = Literal[
 ]
 
 
-class Record(Settings):
+class StatusModel(Settings):
     # After a downgrade, the status may hold fields of a later release.
     model_config = ConfigDict(extra="ignore")
 
 
-class Checkpoint(Record):
+class CheckpointStatus(StatusModel):
     """A checkpoint in the bucket."""
 
     id: str
@@ -47,7 +47,7 @@ class Checkpoint(Record):
     """When it was committed."""
 
 
-class EndedAttempt(Record):
+class EndedAttempt(StatusModel):
     """How an attempt ended."""
 
     number: int
@@ -63,7 +63,7 @@ class EndedAttempt(Record):
     """When the operator saw it end."""
 
 
-class Condition(Record):
+class Condition(StatusModel):
     """One aspect of the job's state."""
 
     type: str
@@ -82,7 +82,7 @@ class Condition(Record):
     """When the status last changed."""
 
 
-class JobStatus(Record):
+class JobStatus(StatusModel):
     """What the operator has seen and decided."""
 
     phase: Phase = "Pending"
@@ -101,7 +101,7 @@ class JobStatus(Record):
     """The batch Job that runs the latest attempt."""
 
     restarts: int = 0
-    """How often the job was restarted, after failures and disruptions alike."""
+    """How often the job was restarted, after failures, disruptions and preemptions alike."""
 
     failures: int = 0
     """Failures since the last stored checkpoint. More than maxRestarts fail the job."""
@@ -118,10 +118,22 @@ class JobStatus(Record):
     completion_time: AwareDatetime | None = None
     """When the job succeeded or failed."""
 
-    last_checkpoint: Checkpoint | None = None
+    active_seconds: int | None = None
+    """The time that counted towards activeDeadlineSeconds before activeSince."""
+
+    active_since: AwareDatetime | None = None
+    """When the job last started or left the phases Queued and Suspended."""
+
+    failed_spec: str | None = None
+    """A hash of the spec that failed. The job runs again when the spec no longer matches it."""
+
+    storage_defaults: dict[str, Any] | None = None
+    """The chart's default store settings that this job uses."""
+
+    last_checkpoint: CheckpointStatus | None = None
     """The newest checkpoint in the bucket."""
 
-    restored_from: Checkpoint | None = None
+    restored_from: CheckpointStatus | None = None
     """The checkpoint from which the latest attempt started."""
 
     layout: str | None = None
@@ -133,10 +145,14 @@ class JobStatus(Record):
     conditions: list[Condition] = Field([])
     """Healthy is False, with the cause, while anything waits or fails."""
 
+    @property
+    def last_ended(self) -> int:
+        return self.last_attempt.number if self.last_attempt else 0
+
     def condition(self, kind: str) -> Condition | None:
         return next((item for item in self.conditions if item.type == kind), None)
 
-    def but(self, **changes: object) -> "JobStatus":
+    def updated(self, **changes: object) -> "JobStatus":
         return self.model_copy(update=changes)
 
     def as_object(self) -> Object:

@@ -48,6 +48,9 @@ def main() -> int:
         terminated.set()
 
     signal.signal(signal.SIGTERM, on_sigterm)
+    # PID 1 loses a signal that comes before it has a handler. The preStop hook runs earlier still.
+    if Path(settings.control_dir, contract.DISRUPTED_FILE).exists():
+        on_sigterm()
     _hide_credentials()
     serve(settings.port, control)
     outcome_file = Path(settings.control_dir, OUTCOME_FILE)
@@ -140,6 +143,9 @@ def _follow_trainer(settings: PodSettings, control: Control) -> None:
         code = ""
         with suppress(FileNotFoundError):
             code = Path(settings.exit_file).read_text().strip()
+        if settings.predecessor_file:
+            with suppress(FileNotFoundError):
+                control.gone_predecessor = Path(settings.predecessor_file).read_text().strip()
         if disrupted.exists():
             control.hurry()
         if code:

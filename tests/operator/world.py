@@ -2,14 +2,21 @@
 
 import copy
 import itertools
+from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 
 from piton_operator.builders.attempt import build_job
 from piton_operator.decide.decision import decide
 from piton_operator.decide.model import Observed
-from piton_operator.decide.objects import Job, Pod
+from piton_operator.decide.objects import BatchJob, Pod
 from piton_operator.status import JobStatus
-from piton_sidecar.contract import EXIT_ANNOTATION, CheckpointInfo, Outcome, Status
+from piton_sidecar.contract import (
+    EXIT_ANNOTATION,
+    PREDECESSOR_ANNOTATION,
+    CheckpointInfo,
+    Outcome,
+    Status,
+)
 from tests.operator.samples import DEFAULTS, training_job
 
 START = datetime(2030, 1, 1, tzinfo=UTC)
@@ -25,7 +32,8 @@ class World:
         self.now = START
         self.training_job = training_job(**spec)
         self.jobs, self.pods, self.events, self.launched = [], [], [], []
-        self.reports, self.complaints = {}, {}
+        self.reports, self.warning_events = {}, {}
+        self.ready_since, self.trainer_errors, self.storage_defaults = {}, {}, {}
         self.has_service, self.written, self.writes = False, None, 0
         self._uids = map(str, itertools.count())
 
@@ -38,51 +46,58 @@ class World:
 
     # The operator
 
-    def plan(self, **extra):
+    def decide(self, **extra):
         seen = Observed(
             now=self.now,
             training_job=copy.deepcopy(self.training_job),
-            jobs=[Job(job) for job in self.jobs],
+            jobs=[BatchJob(job) for job in self.jobs],
             pods=[Pod(pod) for pod in self.pods],
             has_service=self.has_service,
             reports=self.reports,
-            complaints=self.complaints,
+            warning_events=self.warning_events,
+            ready_since=self.ready_since,
+            trainer_errors=self.trainer_errors,
+            storage_defaults=self.storage_defaults,
             written=self.written,
             **extra,
         )
         return decide(seen)
 
-    def steps(self, plan):
+    def steps(self, actions):
         """Carries the plan out, yielding after each request."""
-        for pod, code in plan.exits:
+        for pod, code in actions.exits:
             yield pod.body["metadata"]["annotations"].update({EXIT_ANNOTATION: str(code)})
-        if plan.status:
-            self.training_job["status"], self.written = plan.status.as_object(), self.now
+        for pod, name in actions.gone:
+            yield pod.body["metadata"]["annotations"].update({PREDECESSOR_ANNOTATION: name})
+        if actions.status:
+            self.training_job["status"], self.written = actions.status.as_object(), self.now
             self.writes += 1
-            yield self.events.extend(event.reason for event in plan.events)
-        for job in plan.delete_jobs:
+        if actions.status or actions.events:
+            yield self.events.extend(event.reason for event in actions.events)
+        for job in actions.delete_jobs:
             yield self.jobs.remove(job.body)
-        for pod in plan.delete_pods:
+        for pod in actions.delete_pods:
             yield self.delete(pod.body)
-        if plan.create_service:
+        if actions.create_service:
             self.has_service = True
             yield
-        if plan.launch:
-            yield self._launch(plan.launch)
-        if plan.expire:
+        if actions.launch:
+            yield self._launch(actions.launch)
+        if actions.expire:
             self.training_job = None
             yield
 
     def settle(self, seconds=0):
         self.now += timedelta(seconds=seconds)
         for _ in range(10):
-            if not list(self.steps(self.plan())):
+            if not list(self.steps(self.decide())):
                 return self.training_job and self.status
         raise AssertionError("the operator does not come to rest")
 
     def _launch(self, number):
         self.launched.append(number)
-        self.jobs.append(self._created(build_job(self.training_job, number, DEFAULTS)))
+        defaults = replace(DEFAULTS, storage=self.storage_defaults)
+        self.jobs.append(self._created(build_job(self.training_job, number, defaults)))
 
     # Kubernetes
 
@@ -94,16 +109,25 @@ class World:
     def add_pod(self, pod, running=True):
         pod = self._created(pod)
         pod["metadata"].setdefault("name", f"pod-{pod['metadata']['uid']}")
-        state = RUNNING if running else {"waiting": {"reason": "PodInitializing"}}
+        state = {"waiting": {"reason": "PodInitializing"}}
         pod["status"] = {
-            "phase": "Running" if running else "Pending",
+            "phase": "Pending",
             "conditions": [{"type": "PodScheduled", "status": "True"}],
-            "initContainerStatuses": [{"name": "piton", "state": state, "started": running}],
+            "initContainerStatuses": [{"name": "piton", "state": state, "started": False}],
             "containerStatuses": [
                 {"name": item["name"], "state": state} for item in pod["spec"]["containers"]
             ],
         }
         self.pods.append(pod)
+        return self.run(pod) if running else pod
+
+    def run(self, pod):
+        """The sidecar lets the trainer start."""
+        initialized = {"type": "Initialized", "status": "True", "lastTransitionTime": self.time()}
+        pod["status"]["conditions"].append(initialized)
+        pod["status"]["phase"] = "Running"
+        for container in Pod(pod).containers:
+            container |= {"state": RUNNING, "started": True}
         return pod
 
     def start_pod(self, rank, running=True):
@@ -140,9 +164,9 @@ class World:
 
     def _count_failure(self, pod):
         for job in self.jobs:
-            if Job(job).attempt == Pod(pod).attempt:
+            if BatchJob(job).attempt == Pod(pod).attempt:
                 job["status"]["failed"] = job["status"].get("failed", 0) + 1
-                if not Job(job).of_followers:
+                if not BatchJob(job).of_followers:
                     job["status"]["conditions"] = [{"type": "Failed", "status": "True"}]
 
     def delete(self, pod):

@@ -26,6 +26,7 @@ class Pod:
             state_dir=str(home / "state"),
             control_dir=str(self.control),
             exit_file=str(home / "exit"),
+            predecessor_file=str(home / "predecessor"),
             port=self.port,
             job_id="job",
             attempt=str(attempt),
@@ -35,6 +36,7 @@ class Pod:
         self.env = os.environ | {
             contract.POD_VARIABLE: settings.model_dump_json(),
             contract.JOB_VARIABLE: json.dumps(job),
+            contract.NAME_VARIABLE: home.name,
         }
         self.home, self.processes = home, []
 
@@ -114,6 +116,19 @@ def test_a_later_attempt_takes_over_at_once_and_the_earlier_never_returns(pod, u
     assert newest_entry(url).holder.attempt_number == 2
 
 
+def test_the_lock_of_a_pod_that_the_operator_knows_to_be_gone_is_taken_without_its_lease(pod, url):
+    first, second = pod(None), pod(None)
+    first.ready()  # It stays alive, so its lease never runs out.
+    (second.home / "predecessor").write_text("another-pod")
+    second.start()
+    until(lambda: second.status().predecessor == "pod-0")
+    assert second.get("/ready") is None
+
+    (second.home / "predecessor").write_text("pod-0")
+    until(lambda: second.get("/ready") is not None)
+    assert (newest_entry(url).holder.name, second.status().predecessor) == ("pod-1", None)
+
+
 @pytest.mark.parametrize(("code", "disrupted"), [(1, False), (0, True)])
 def test_a_failed_or_disrupted_trainer_is_flushed_and_is_no_success(pod, url, code, disrupted):
     only = pod()
@@ -122,11 +137,20 @@ def test_a_failed_or_disrupted_trainer_is_flushed_and_is_no_success(pod, url, co
     if disrupted:
         (only.control / contract.DISRUPTED_FILE).touch()
 
-    assert only.end_trainer(code) == 1
+    assert only.end_trainer(code) != 0
+    until((only.control / "outcome.json").exists)
+    assert not only.outcome().stored
     assert only.outcome().last_checkpoint.name == "checkpoint-1"
     assert newest_entry(url).state == "released"
     sidecar.send_signal(signal.SIGTERM)
     assert sidecar.wait() == 0
+
+
+def test_both_containers_end_if_the_pod_was_deleted_before_they_could_catch_sigterm(pod):
+    only = pod()
+    (only.control / contract.DISRUPTED_FILE).touch()
+    assert only.start("finish", only.control).wait(60) == 143
+    assert only.start().wait(60) == 0
 
 
 def test_a_denied_start_is_retried_and_shown_without_the_secret(pod, s3_url, proxy):

@@ -6,15 +6,15 @@ from datetime import datetime, timedelta
 from typing import Literal
 
 from piton_operator import names
-from piton_operator.decide.model import Plan
-from piton_operator.decide.objects import Job, Pod, parse_time
+from piton_operator.decide.model import Actions, Observed
+from piton_operator.decide.objects import BatchJob, Pod, parse_time
 from piton_operator.names import Object
 from piton_sidecar.contract import EXIT_ANNOTATION
 
-LINGER = timedelta(seconds=30)
+FAILED_POD_WAIT = timedelta(seconds=30)
 """How long a failed node may take to end its own pod, which keeps its logs."""
 
-Kind = Literal["success", "suspension", "disruption", "failure", "hopeless"]
+Kind = Literal["success", "suspension", "disruption", "failure", "permanent"]
 
 
 @dataclass(frozen=True)
@@ -39,11 +39,20 @@ def describe_exit(terminated: Object) -> str:
     return f"exited with status {terminated['exitCode']}"
 
 
-def trainers_ending(job: Job, pods: Sequence[Pod], now: datetime, plan: Plan) -> Ending | None:
+def describe_trainer_exit(pod: Pod, terminated: Object, seen: Observed) -> str:
+    message = f"The trainer in pod {pod.name} {describe_exit(terminated)}."
+    error = seen.trainer_errors.get(pod.uid)
+    return f'{message} Its last error was "{error}".' if error else message
+
+
+def trainers_ending(
+    job: BatchJob, pods: Sequence[Pod], seen: Observed, actions: Actions
+) -> Ending | None:
+    now = seen.now
     stored = {pod.rank for pod in pods if pod.stored and not pod.active}
     if job.complete or len(stored) >= job.nodes:
         return STORED
-    endings = [(pod, ending) for pod in pods if (ending := pod_ending(pod, now))]
+    endings = [(pod, ending) for pod in pods if (ending := pod_ending(pod, seen))]
     # The pods that remain when one vanishes only show its consequences.
     if job.status.get("failed") and len(pods) < job.nodes and not _failed_first(job, endings):
         return Ending("disruption", DISRUPTED, f"A pod of Job {job.name} was deleted.")
@@ -61,21 +70,21 @@ def trainers_ending(job: Job, pods: Sequence[Pod], now: datetime, plan: Plan) ->
     # The sidecar is storing what the trainer left. Alone, it has no deadline.
     if job.nodes == 1:
         return None
-    deadline = (ending.time or now) + LINGER
+    deadline = (ending.time or now) + FAILED_POD_WAIT
     if now < deadline:
-        plan.wake(deadline)
+        actions.wake(deadline)
         return None
     return ending
 
 
-def followers_ending(job: Job, pods: Sequence[Pod]) -> Ending | None:
+def followers_ending(job: BatchJob, pods: Sequence[Pod]) -> Ending | None:
     """The Job replaces each follower by itself, so little ends the whole attempt."""
     if job.complete:
         return STORED
     for pod in pods:
-        if (ending := fatal_ending(pod)) and ending.kind == "hopeless":
+        if (ending := fatal_ending(pod)) and ending.kind == "permanent":
             return ending
-    return _job_failure(job, "hopeless")
+    return _job_failure(job, "permanent")
 
 
 def fatal_ending(pod: Pod) -> Ending | None:
@@ -84,14 +93,14 @@ def fatal_ending(pod: Pod) -> Ending | None:
         return None
     ended = pod.last_ended(names.SIDECAR) or pod.last_ended(names.FINISH) or {}
     return Ending(
-        "failure" if outcome.retry else "hopeless",
+        "failure" if outcome.retry else "permanent",
         outcome.fatal.reason,
         f"The sidecar of pod {pod.name} stopped: {outcome.fatal.message}",
         parse_time(ended.get("finishedAt")),
     )
 
 
-def _failed_first(job: Job, endings: Sequence[tuple[Pod, Ending]]) -> bool:
+def _failed_first(job: BatchJob, endings: Sequence[tuple[Pod, Ending]]) -> bool:
     """A failed Job deletes its running pods, so one that is failed and not deleted came first."""
     return job.finished and any(pod.phase == "Failed" and not pod.deleting for pod, _ in endings)
 
@@ -100,35 +109,36 @@ def _precedence(ending: Ending, now: datetime) -> tuple[datetime, bool]:
     return ending.time or now, ending.kind != "disruption"
 
 
-def _job_failure(job: Job, kind: Kind) -> Ending | None:
+def _job_failure(job: BatchJob, kind: Kind) -> Ending | None:
     if job.failure is None:
         return None
     return Ending(kind, "JobFailed", f"Job {job.name} failed: {job.failure.get('message', '')}")
 
 
-def pod_ending(pod: Pod, now: datetime) -> Ending | None:
+def pod_ending(pod: Pod, seen: Observed) -> Ending | None:
     if pod.stored:
         return None
-    causes = [_disruption(pod), _kubelet_verdict(pod)]
+    causes = [_disruption(pod), _kubelet_failure(pod)]
     # Unless the trainer is known to have exited first, exits follow from the disruption, whatever
     # the node's clock says.
     if causes[0] is None or pod.annotation(EXIT_ANNOTATION):
-        causes += [fatal_ending(pod), _container_failure(pod)]
+        causes += [fatal_ending(pod), _container_failure(pod, seen)]
     found = [cause for cause in causes if cause]
     if not found and pod.phase == "Failed":
         return Ending("failure", "PodFailed", f"Pod {pod.name} failed.")
-    return min(found, key=lambda cause: _precedence(cause, now), default=None)
+    return min(found, key=lambda cause: _precedence(cause, seen.now), default=None)
 
 
 def _disruption(pod: Pod) -> Ending | None:
     if not (pod.disruption or pod.deleting):
         return None
     cause = pod.disruption or {}
-    how = f"disrupted: {cause.get('message') or cause.get('reason')}" if cause else "deleted."
-    return Ending("disruption", DISRUPTED, f"Pod {pod.name} was {how}", pod.disrupted_at)
+    how = f"disrupted: {cause.get('message') or cause.get('reason')}" if cause else "deleted"
+    message = f"Pod {pod.name} was {how.rstrip('.')}."
+    return Ending("disruption", DISRUPTED, message, pod.disrupted_at)
 
 
-def _kubelet_verdict(pod: Pod) -> Ending | None:
+def _kubelet_failure(pod: Pod) -> Ending | None:
     """It explains the exits of the containers, so it comes before them."""
     reason = pod.status.get("reason")
     if pod.phase != "Failed" or not reason:
@@ -136,21 +146,30 @@ def _kubelet_verdict(pod: Pod) -> Ending | None:
     # Without DisruptionTarget, Evicted means that the pod overran a limit of its own.
     own_fault = reason in ("Evicted", "DeadlineExceeded") and not pod.disruption
     message = f"Pod {pod.name} failed ({reason}): {pod.status.get('message', '')}"
+    if reason == "DeadlineExceeded":
+        message = (
+            f"Pod {pod.name} failed (DeadlineExceeded). The template's activeDeadlineSeconds limits"
+            " one attempt; spec.activeDeadlineSeconds limits the whole job."
+        )
     if own_fault:
         return Ending("failure", "PodFailed", message, pod.created)
     return Ending("disruption", DISRUPTED, message, pod.created)
 
 
-def _container_failure(pod: Pod) -> Ending | None:
-    suspects = {pod.trainer: ("TrainerFailed", "The trainer")}
-    if pod.phase == "Failed" and not pod.ended(pod.trainer):
-        for item in pod.status.get("initContainerStatuses", []):
-            suspects.setdefault(item["name"], ("InitFailed", f"Init container {item['name']}"))
-    suspects[names.FINISH] = ("NotStored", "Not all was stored: piton-finish")
-    for name, (reason, subject) in suspects.items():
-        if (ended := pod.ended(name)) and ended["exitCode"]:
-            message = f"{subject} in pod {pod.name} {describe_exit(ended)}."
-            if name != names.FINISH:
-                message += f" See `kubectl logs {pod.name} -c {name}`."
-            return Ending("failure", reason, message, parse_time(ended.get("finishedAt")))
+def _container_failure(pod: Pod, seen: Observed) -> Ending | None:
+    init_containers = [item["name"] for item in pod.status.get("initContainerStatuses", [])]
+    never_ran = pod.phase == "Failed" and not pod.ended(pod.trainer)
+    for name in (pod.trainer, *(init_containers if never_ran else ()), names.FINISH):
+        if not (ended := pod.ended(name)) or not ended["exitCode"]:
+            continue
+        how = f"in pod {pod.name} {describe_exit(ended)}."
+        if name == pod.trainer:
+            reason, message = "TrainerFailed", describe_trainer_exit(pod, ended, seen)
+        elif name == names.FINISH:
+            reason, message = "NotStored", f"Not everything was stored: {name} {how}"
+        else:
+            reason, message = "InitFailed", f"Init container {name} {how}"
+        log = names.SIDECAR if name == names.FINISH else name
+        message += f" See `kubectl logs {pod.name} -c {log}`."
+        return Ending("failure", reason, message, parse_time(ended.get("finishedAt")))
     return None

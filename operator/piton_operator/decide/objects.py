@@ -17,7 +17,7 @@ def parse_time(text: str | None) -> datetime | None:
 
 
 @dataclass(frozen=True)
-class View:
+class ApiObject:
     body: Object
 
     @property
@@ -58,7 +58,7 @@ class View:
         return next((c for c in conditions if (c["type"], c["status"]) == (kind, status)), None)
 
 
-class Job(View):
+class BatchJob(ApiObject):
     @property
     def nodes(self) -> int:
         return int(self.body["spec"].get("completions", 1))
@@ -95,7 +95,7 @@ class Job(View):
         return parse_time((self.condition("Suspended", "False") or {}).get("lastTransitionTime"))
 
 
-class Pod(View):
+class Pod(ApiObject):
     @property
     def rank(self) -> int:
         text = self.annotation(names.RANK_ANNOTATION) or self.annotation(names.INDEX_ANNOTATION)
@@ -118,11 +118,34 @@ class Pod(View):
         return self.annotation(names.CONTAINER_ANNOTATION) or ""
 
     @property
+    def attached(self) -> bool:
+        return self.label(names.ATTACH_LABEL) is not None
+
+    @property
+    def sidecar(self) -> Object:
+        """The sidecar's entry in the pod's spec."""
+        init_containers = self.body["spec"].get("initContainers", [])
+        return next((item for item in init_containers if item["name"] == names.SIDECAR), {})
+
+    @property
+    def restarts_in_place(self) -> bool:
+        return bool(self.body["spec"].get("restartPolicy") == "Always")
+
+    @property
+    def initialized_at(self) -> datetime | None:
+        """When the sidecar and the init containers let the trainer start."""
+        return parse_time((self.condition("Initialized") or {}).get("lastTransitionTime"))
+
+    @property
+    def trainer_failed(self) -> bool:
+        return bool((self.last_ended(self.trainer) or {}).get("exitCode"))
+
+    @property
     def grace_seconds(self) -> int:
         return int(self.body["spec"].get("terminationGracePeriodSeconds", 30))
 
     @property
-    def given_up_at(self) -> datetime | None:
+    def assumed_gone_at(self) -> datetime | None:
         """When to stop waiting for a deleted pod whose node does not answer."""
         deadline = parse_time(self.body["metadata"].get("deletionTimestamp"))
         return deadline + DELETION_MARGIN if deadline else None

@@ -1,3 +1,13 @@
-from piton_sidecar.cli import main
+"""The `piton` command."""
 
-main()
+from piton_sidecar.interrupts import QuitOnInterrupt
+
+
+def main() -> None:
+    with QuitOnInterrupt():
+        from piton_sidecar import cli
+    cli.main()
+
+
+if __name__ == "__main__":
+    main()

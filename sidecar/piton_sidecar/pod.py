@@ -24,9 +24,9 @@ from piton_sidecar import contract, logs
 from piton_sidecar.contract import Outcome, PodSettings
 from piton_sidecar.disk import tree
 from piton_sidecar.finish import OUTCOME_FILE, leave_message
-from piton_sidecar.roles import make_role
 from piton_sidecar.runtime.control import Control, StoppedError
 from piton_sidecar.runtime.node_config import NodeConfig, read_json, write_json
+from piton_sidecar.runtime.roles import make_role
 from piton_sidecar.runtime.status import notice
 from piton_sidecar.server import serve
 
@@ -63,7 +63,7 @@ def main() -> int:
     leave_message(outcome.model_dump_json())
     if control.started:
         write_json(outcome_file, outcome.model_dump(mode="json"))
-    control.status.update(phase="Failed" if outcome.fatal else "Stored")
+    control.enter("Failed" if outcome.fatal else "Stored")
     if outcome.fatal:
         control.status.problem("fatal", outcome.fatal.reason, outcome.fatal.message)
         if not earlier:
@@ -80,7 +80,8 @@ def _play(config: NodeConfig, control: Control) -> Outcome:
         role = make_role(config, control)
         control.counters = role.store.counters
         try:
-            role.start()
+            with config.explaining_a_full_disk():
+                role.start()
             control.started = True
             role.run()
         finally:
@@ -133,6 +134,7 @@ def _config(settings: PodSettings) -> NodeConfig:
         paths=settings.paths,
         session_file=control_dir / "session.json",
         dead_token=token,
+        expected_checkpoint=settings.expected_checkpoint,
         open_permissions=settings.open_permissions,
     )
 

@@ -1,23 +1,29 @@
-"""A real directory on a virtual clock, watched by the least that an engine does."""
+"""A real directory on a virtual clock, watched by a timeline."""
 
+import copy
 import os
 import shutil
 
 from piton.config import Layout
 from piton_sidecar.disk.tree import scan
-from piton_sidecar.layouts import Context, DiskEvidence, survey
+from piton_sidecar.formats.inspector import DiskInspector
+from piton_sidecar.layouts.timeline import Timeline
+from piton_sidecar.layouts.tracker import Baseline
 
 _EPOCH_NS = 1_600_000_000 * 10**9
 
 
 class Scene:
-    def __init__(self, root, nodes=1, **layout):
+    def __init__(self, root, nodes=1, history=None, **layout):
         root.mkdir(parents=True, exist_ok=True)
-        self.root, self.nodes, self.now = root, nodes, 0.0
-        self.layout = Layout.model_validate(layout)
-        self.evidence = DiskEvidence(root, clock=lambda: self.now)
-        self.history, self.stored, self.remote = [], {}, {}
-        self.found = None
+        self.root, self.now = root, 0.0
+        self.layout, self.inspector = Layout.model_validate(layout), DiskInspector(root)
+        self.stored = set()
+        baseline = Baseline(is_stored=lambda path, stat: (path, stat.version) in self.stored)
+        self.timeline = Timeline(
+            self.layout, self.inspector, baseline=baseline, history=history, nodes=nodes
+        )
+        self.look()
 
     def write(self, path, content=b"", *, after=0.01):
         """In place, as `open(path, "wb")` does."""
@@ -40,34 +46,45 @@ class Scene:
         shutil.rmtree(target) if target.is_dir() and not target.is_symlink() else target.unlink()
 
     def tree(self):
-        return self.remote | scan(self.root)
+        """A ctime cannot be set, so it is taken to be the mtime."""
+        return {
+            p: s._replace(ctime_ns=min(s.mtime_ns, s.ctime_ns)) for p, s in scan(self.root).items()
+        }
 
     def look(self, trainer="running"):
-        """The units by name."""
-        self.evidence.update(self.tree(), trainer_running=trainer != "unwatched")
-        context = Context(trainer, self.history[-3:], self.stored, self.nodes)
-        self.found = survey(self.evidence, self.layout, context)
-        return {unit.name: unit for unit in self.found.units}
+        """The timeline. For a trainer that is not running, it is a copy, and the scene goes on."""
+        timeline = self.timeline
+        if trainer == "unwatched":
+            timeline = Timeline(self.layout, self.inspector, any_files_count=True)
+        elif trainer != "running":
+            shared = (self.inspector, self.layout, timeline.tracker.labeller.rules)
+            timeline = copy.deepcopy(timeline, {id(each): each for each in shared})
+        timeline.observe(self.tree(), self.now, trainer)
+        return timeline
 
     def rest(self, seconds):
         self.look()
         self.now += seconds
 
     def newest(self, trainer="running"):
-        complete = [unit for unit in self.look(trainer).values() if not unit.problems]
-        return complete[-1] if complete else None
+        """The newest complete save that is still on the disk."""
+        timeline = self.look(trainer)
+        saves = [*timeline.unstored(), *filter(None, [timeline.head])]
+        candidates = (timeline.snapshot(save).candidate for save in saves)
+        return next((each for each in candidates if self._is_on_disk(each)), None)
 
     def commit(self, trainer="running"):
-        """The unit that is stored by this look, if any."""
-        unit = self.newest(trainer)
-        if unit is None:
-            return None
-        entries = {path: self.evidence.tree[path] for path in unit.paths}
-        if _versions(entries) == _versions(self.stored.get(unit.name, {})):
-            return None
-        self.stored[unit.name] = entries
-        self.history.append(unit.shape)
-        return unit
+        """The save that this look finds new or changed, if there is one."""
+        timeline = self.look(trainer)
+        for save in [*timeline.unstored(), *filter(None, [timeline.head])]:
+            if self._is_on_disk((snapshot := timeline.snapshot(save)).candidate):
+                self.snapshot = snapshot
+                own = {(path, stat.version) for path, stat in snapshot.candidate.files.items()}
+                is_new = not own <= self.stored
+                self.stored |= own | {(path, stat.version) for path, stat in snapshot.side.items()}
+                timeline.mark_stored(save, save.complete, "id", head=True)
+                return snapshot.candidate if is_new else None
+        return None
 
     def save(self, files):
         """Write the files in order, looking after each, and then train for a minute."""
@@ -77,12 +94,33 @@ class Scene:
         self.rest(60)
         return self.commit()
 
+    def saves(self, trainer="running"):
+        return {save.name: save for save in self.look(trainer).tracker.saves}
+
+    def describe(self):
+        """For a failing test."""
+        return "\n".join(
+            f"{save.name} {sorted(save.paths())} complete={bool(save.complete)} "
+            f"{[problem.text for problem in save.problems]}"
+            for save in self.timeline.tracker.saves
+        )
+
     def why_not(self, name, trainer="running"):
-        return "; ".join(self.look(trainer)[name].problems)
+        return "; ".join(problem.text for problem in self.saves(trainer)[name].problems)
+
+    @property
+    def side(self):
+        """The side files of the newest checkpoint."""
+        snapshot = self.timeline.snapshot(self.timeline.head)
+        return {path for path, stat in snapshot.side.items() if stat.kind != "dir"}
+
+    @property
+    def logs(self):
+        return self.timeline.tracker.unstored["log"]
+
+    def _is_on_disk(self, candidate):
+        tree = self.tree()
+        return all(p in tree and tree[p].version == s.version for p, s in candidate.files.items())
 
     def _mtime_ns(self):
         return _EPOCH_NS + round(self.now * 1e9)
-
-
-def _versions(entries):
-    return {path: entry.version for path, entry in entries.items()}

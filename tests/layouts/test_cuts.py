@@ -5,7 +5,7 @@ from typing import get_args
 import pytest
 
 from piton.config.layout import Preset
-from piton_sidecar.layouts.judge import quiet_seconds
+from piton_sidecar.layouts.labels import Labeller
 from piton_sidecar.layouts.presets import presets
 from tests.layouts.orders import ORDERS, Do, Write
 from tests.layouts.scene import Scene
@@ -45,22 +45,20 @@ class Run:
         self.saves.append((self.step, name, files))
         return operations(self.scene, actions)
 
-    def step_of(self, unit):
+    def step_of(self, save):
         root = self.scene.root
-        held = {path: (root / path).read_bytes() for path in unit.paths if (root / path).is_file()}
+        held = {path: (root / path).read_bytes() for path in save.files if (root / path).is_file()}
         steps = [
             step
             for step, name, files in self.saves
-            if name == unit.name and files.items() <= held.items()
+            if name == save.name and files.items() <= held.items()
         ]
-        assert steps, f"{unit.name} is called complete with {sorted(held)}"
+        assert steps, f"{save.name} is called complete with {sorted(held)}"
         return steps[-1]
 
     def look(self, trainer):
-        unit = self.scene.newest(trainer)
-        files = {path for _, _, files in self.saves for path in files}
-        assert not files & self.scene.found.loose
-        return unit and self.step_of(unit)
+        save = self.scene.newest(trainer)
+        return save and self.step_of(save)
 
     def finish(self):
         for _ in self.save():
@@ -82,19 +80,19 @@ def test_a_killed_first_save_is_whole_or_absent(tmp_path, order, named):
         run.look("gone")
     run.scene.rest(60)
     assert run.look("running") == 100
-    assert run.scene.found.layout == ORDERS[order]
+    assert run.scene.timeline.layout == ORDERS[order]
 
 
 @every_order
 def test_a_pause_in_the_first_save_is_harmless_or_there_is_a_caveat(tmp_path, order):
     run = Run(tmp_path, order)
-    certain = not quiet_seconds(presets()[ORDERS[order]].rules)
+    certain = not Labeller(presets()[ORDERS[order]].rules).quiet_seconds
     for _ in run.save():
         if certain:
             run.scene.rest(60)
             run.look("running")
     assert (run.look("running") == 100) == certain
-    assert (run.scene.found.caveat is None) == certain
+    assert (run.scene.timeline.caveat is None) == certain
 
 
 @every_order
@@ -106,8 +104,8 @@ def test_a_later_save_is_whole_or_absent_and_needs_no_rest(tmp_path, order, paus
         for _ in run.save():
             run.scene.rest(pause)
             run.look("gone")
-            if unit := run.scene.commit():
-                run.step_of(unit)
+            if save := run.scene.commit():
+                run.step_of(save)
         assert run.look("gone") == run.step
         run.scene.rest(600)
 

@@ -1,10 +1,8 @@
 """One checkpoint on several nodes' disks."""
 
-from itertools import combinations
-
 import pytest
 
-from piton_sidecar.layouts import share
+from piton_sidecar.group.shares import LocalShares
 from tests.layouts import orders
 from tests.layouts.files import as_json, safetensors, torch
 from tests.layouts.scene import Scene
@@ -15,25 +13,36 @@ class Nodes:
         self.first, *self.others = (Scene(root / str(rank), nodes=count) for rank in range(count))
 
     def write(self, rank, files):
+        scene = [self.first, *self.others][rank]
         for path, content in files.items():
-            [self.first, *self.others][rank].write(path, content)
+            scene.write(path, content)
+            scene.look()
 
-    def gather(self, name, ranks=(1, 2)):
-        """Node 0 announces the name, and these ranks answer."""
-        self.first.remote = {}
-        unit = self.first.look()[name]
-        assert unit.lacks_only_shares or not unit.problems, unit.problems
+    def shares(self, name, ranks=(1, 2)):
+        found = {}
         for rank in ranks:
-            tree = self.others[rank - 1].tree()
-            paths = share(tree, self.first.layout, self.first.found.layout, name)
-            self.first.remote |= {path: tree[path]._replace(node=rank) for path in paths}
+            files = LocalShares(self.others[rank - 1].look().tracker, lambda *_: False).of(name)
+            found |= {path: stat._replace(node=rank) for path, stat in files.items()}
+        return found
+
+    def problems(self, name, ranks=(1, 2)):
+        """Node 0 asks for the name, and these ranks answer."""
         self.first.rest(60)
-        return self.first.look()[name]
+        save, shares = self.first.saves()[name], self.shares(name, ranks)
+        assert save.complete, save.problems
+        found = self.first.timeline.problems_with_shares(save, save.complete, shares)
+        return "; ".join(each.text for each in found)
+
+    def commit(self, name):
+        assert not self.problems(name)
+        save = self.first.saves()[name]
+        self.first.timeline.learn_shares(save.complete, self.shares(name))
+        self.first.timeline.mark_stored(save, save.complete, name, head=True)
 
     def assert_needs_all(self, name):
-        for ranks in [(), *combinations((1, 2), 1)]:
-            assert self.gather(name, ranks).problems
-        assert not self.gather(name).problems
+        for ranks in [(), (1,), (2,)]:
+            assert self.problems(name, ranks)
+        assert not self.problems(name)
 
 
 @pytest.fixture
@@ -58,7 +67,7 @@ def test_dcp_waits_for_the_shards_that_its_metadata_lists(nodes):
     shards = [f"__{rank}_0.distcp" for rank in range(3)]
     for rank, shard in enumerate(shards):
         nodes.write(rank, {f"step_1/{shard}": torch(1)})
-    assert not nodes.first.look()["step_1"].lacks_only_shares
+    assert not nodes.first.saves()["step_1"].complete
     nodes.write(0, {"step_1/.metadata": orders.pickled(1, shards=shards)})
     nodes.assert_needs_all("step_1")
 
@@ -72,11 +81,10 @@ def test_an_unknown_layout_learns_the_shares_from_a_first_save_that_was_left_beh
 
     for rank in range(3):
         nodes.write(rank, {path.format(n=1, rank=rank): torch(1)})
-    nodes.first.rest(60)
-    assert "must move on" in nodes.first.why_not(name(1))
+    assert "must begin the next one" in nodes.problems(name(1))
     nodes.write(0, {path.format(n=2, rank=0): b""})
-    assert len({nodes.first.tree()[p].node for p in nodes.gather(name(1)).paths}) == 3
-    nodes.first.commit()
+    assert {stat.node for stat in nodes.shares(name(1)).values()} == {1, 2}
+    nodes.commit(name(1))
     for rank in range(3):
         nodes.write(rank, {path.format(n=2, rank=rank): torch(2)})
     nodes.assert_needs_all(name(2))
@@ -85,27 +93,27 @@ def test_an_unknown_layout_learns_the_shares_from_a_first_save_that_was_left_beh
 def test_a_late_node_is_awaited_though_node_0_has_moved_on(nodes):
     for rank in range(3):
         nodes.write(rank, {f"step_1/rank{rank}.pt": torch(1)})
-    for n in (2, 3):
-        nodes.write(0, {f"step_{n}/rank0.pt": torch(n)})
-        if n == 2:
-            nodes.gather("step_1")
-            assert nodes.first.commit().name == "step_1"
-    assert nodes.gather("step_2").problems
+    nodes.write(0, {"step_2/rank0.pt": torch(2)})
+    nodes.commit("step_1")
+    nodes.write(0, {"step_3/rank0.pt": torch(3)})
+    assert "lacks the usual files of node 1" in nodes.problems("step_2")
 
 
 def test_a_job_in_which_only_node_0_writes_commits(nodes):
-    scene = nodes.first
     for step in (1, 2):
-        unit = scene.save({"model.pt": torch(step), "optimizer.pt": torch(step)})
-    assert unit.step == 2
-    assert not nodes.gather(".").problems
+        nodes.first.save({"model.pt": torch(step), "optimizer.pt": torch(step)})
+    assert not nodes.problems(".")
 
 
-def test_another_number_of_nodes_is_not_held_to_the_old_shape(nodes):
+def test_predictions_with_the_saves_number_are_no_share(nodes):
+    nodes.write(1, {"ckpt_5_rank1.pt": torch(5), "preds/epoch_5.pt": torch(5)})
+    assert nodes.shares("ckpt_5_rank0.pt").keys() == {"ckpt_5_rank1.pt"}
+
+
+def test_another_number_of_nodes_is_not_held_to_the_old_shape(nodes, tmp_path):
     for rank in range(3):
         nodes.write(rank, {f"step_1/rank{rank}.pt": torch(1)})
     nodes.write(0, {"step_2/rank0.pt": b""})
-    nodes.gather("step_1")
-    nodes.first.commit()
-    nodes.first.nodes, nodes.first.remote = 1, {}
-    assert nodes.first.save({"step_2/rank0.pt": torch(2)}).step == 2
+    nodes.commit("step_1")
+    alone = Scene(tmp_path / "alone", history=nodes.first.timeline.history)
+    assert alone.save({"step_2/rank0.pt": torch(2)}).step == 2

@@ -6,7 +6,7 @@ import pytest
 
 from piton.coach_protocol import tf_state
 from piton.errors import DamagedError
-from piton_sidecar.layouts import Pointer
+from piton_sidecar.layouts.candidates import Pointer
 from tests.layouts import orders
 from tests.layouts.files import as_json, opaque, safetensors, tf_index, torch
 from tests.layouts.scene import Scene
@@ -22,6 +22,12 @@ def trainer(step, **state):
     }
 
 
+def made_for(scene, index):
+    """The pointers of an earlier save, as a push would store it."""
+    timeline = scene.look("unwatched")
+    return timeline.snapshot(timeline.tracker.saves[index]).candidate.pointers
+
+
 def test_the_trainers_metrics_are_those_of_the_step_and_its_best_is_needed(scene):
     log = [
         {"step": 1, "eval_loss": 0.1},
@@ -29,9 +35,9 @@ def test_the_trainers_metrics_are_those_of_the_step_and_its_best_is_needed(scene
         {"step": 2, "eval_loss": 0.4},
     ]
     scene.save(trainer(1))
-    unit = scene.save(trainer(2, log_history=log, best_model_checkpoint="/out/checkpoint-1"))
-    assert unit.metrics == {"loss": 0.7, "eval_loss": 0.4}
-    assert unit.needs == ("checkpoint-1",)
+    save = scene.save(trainer(2, log_history=log, best_model_checkpoint="/out/checkpoint-1"))
+    assert save.metrics == {"loss": 0.7, "eval_loss": 0.4}
+    assert save.needs == ("checkpoint-1",)
 
 
 def test_the_trainers_sentinel_holds_a_whole_save_back(scene):
@@ -55,7 +61,7 @@ def test_a_step_that_is_saved_again_does_not_count_its_old_marker(scene, stored)
 def test_weights_that_a_callback_adds_later_make_a_revision(scene):
     scene.save(trainer(1))
     scene.write("checkpoint-1/ema.pt", torch(1))
-    assert "checkpoint-1/ema.pt" in scene.commit().paths
+    assert "checkpoint-1/ema.pt" in scene.commit().files
 
 
 def test_a_state_of_another_step_is_refused(scene):
@@ -63,24 +69,24 @@ def test_a_state_of_another_step_is_refused(scene):
     assert scene.why_not("checkpoint-1") == "trainer_state.json is of step 2, not 1"
 
 
-def test_the_final_model_is_loose_and_events_are_logs(scene):
+def test_a_cut_final_model_is_held_back_and_events_are_logs(scene):
     scene.save({**trainer(1), "model.safetensors": b"\x10", "runs/a/events.out.tfevents.1": b"x"})
-    assert scene.found.loose == {"model.safetensors", "runs", "runs/a"}
-    assert scene.found.logs == {"runs/a/events.out.tfevents.1"}
-    assert "cut off" in scene.evidence.flaw("model.safetensors")
+    assert scene.snapshot.flawed == {
+        "model.safetensors": "it is cut off: it ends within its header"
+    }
+    assert scene.logs == {"runs/a/events.out.tfevents.1"}
 
 
 def test_lightning_needs_last_and_the_top_k(scene):
     best, worse, newest = (f"epoch={n}-val_loss=0.{n}5.ckpt" for n in (1, 2, 3))
     scene.save({best: torch(1), worse: torch(2), "last.ckpt": torch(2)})
     state = torch(3, callbacks={"best_k_models": {f"/out/{best}": 0, f"/out/{newest}": 0}})
-    unit = scene.save({newest: state})
-    assert (unit.step, unit.metrics, unit.needs) == (3, {"val_loss": 0.35}, (best, "last.ckpt"))
-    scene.stored.pop(newest)
+    save = scene.save({newest: state})
+    assert (save.step, save.metrics, save.needs) == (3, {"val_loss": 0.35}, (best, "last.ckpt"))
     scene.write("last.ckpt", state[:50])
-    assert scene.why_not(newest) == "it needs last.ckpt, which is incomplete"
-    unit = scene.save({"last.ckpt": state})
-    assert (unit.name, unit.needs) == ("last.ckpt", (best, newest))
+    assert scene.why_not(newest, "unwatched") == "it needs last.ckpt, which is incomplete"
+    save = scene.save({"last.ckpt": state})
+    assert (save.name, save.needs) == ("last.ckpt", (best, newest))
 
 
 @pytest.mark.parametrize(
@@ -98,16 +104,16 @@ def test_a_pointer_names_its_own_checkpoint_when_the_trainer_is_ahead(
     run = Run(tmp_path, order)
     run.finish()
     run.finish()
-    assert run.scene.found.units[0].pointers[path] == pointer
-    assert path in run.scene.found.pointers - run.scene.found.loose
+    assert made_for(run.scene, 0)[path] == pointer
+    assert path not in run.scene.side
 
 
 def test_lightnings_link_is_made_while_it_is_being_replaced(tmp_path):
     run = Run(tmp_path, orders.lightning)
     run.finish()
     run.scene.remove("last.ckpt")
-    unit = run.scene.save({"epoch=0-step=200.ckpt": torch(200)})
-    assert unit.pointers == {"last.ckpt": Pointer(target=unit.name)}
+    save = run.scene.save({"epoch=0-step=200.ckpt": torch(200)})
+    assert save.pointers == {"last.ckpt": Pointer(target=save.name)}
 
 
 @pytest.mark.parametrize("text", ["100\n", "100\r\n", "\ufeff100", " 0100 "])
@@ -123,8 +129,7 @@ def test_a_tracker_that_was_typed_is_understood(tmp_path, text):
 def test_a_scripts_own_pointer_keeps_its_form(scene, template):
     for n in (9, 10):
         scene.save({f"step_{n}/a.pt": torch(n), "latest.txt": template.format(n=n).encode()})
-    made = [unit.pointers["latest.txt"].content.decode() for unit in scene.found.units]
-    assert made == [template.format(n=n) for n in (9, 10)]
+    assert made_for(scene, 0)["latest.txt"].content.decode() == template.format(n=9)
 
 
 def test_a_scripts_own_links_are_followed(scene):
@@ -132,12 +137,9 @@ def test_a_scripts_own_links_are_followed(scene):
         scene.write(f"step_{n}/a.pt", torch(n))
     scene.link("latest.pt", scene.root / "step_3/a.pt")
     scene.link("best", "step_1")
-    unit = scene.look("succeeded")["step_2"]
-    assert (unit.pointers, unit.needs) == (
-        {"latest.pt": Pointer(target="step_2/a.pt")},
-        ("step_1",),
-    )
-    assert scene.found.loose == {"best"}
+    assert made_for(scene, 1) == {"latest.pt": Pointer(target=f"{scene.root}/step_2/a.pt")}
+    timeline = scene.look("unwatched")
+    assert timeline.snapshot(timeline.unstored()[0]).side.keys() >= {"best", "step_1/a.pt"}
 
 
 def test_rays_snapshot_lists_only_what_is_restored(scene):
@@ -150,9 +152,9 @@ def test_rays_snapshot_lists_only_what_is_restored(scene):
     )
     files = {f"{name}/a.pt": torch(1) for name in names}
     scene.save({**files, "checkpoint_manager_snapshot.json": snapshot})
-    unit = scene.look()["checkpoint_b"]
-    assert (unit.needs, unit.metrics) == (("checkpoint_a",), {"loss": 1})
-    assert json.loads(unit.pointers["checkpoint_manager_snapshot.json"].content) == {
+    save = scene.saves()["checkpoint_b"].complete
+    assert (save.needs, save.metrics) == (("checkpoint_a",), {"loss": 1})
+    assert json.loads(save.pointers["checkpoint_manager_snapshot.json"].content) == {
         "checkpoint_results": results[:2],
         "checkpoint_report_indices": [1, 2],
         "latest_checkpoint_result": results[1],
@@ -163,20 +165,23 @@ def test_tune_needs_the_newest_of_each_trial(scene):
     result = as_json(checkpoint_dir_name="checkpoint_000000", reward=3) + b"\n"
     scene.save({"tuner.pkl": torch(0), "a/checkpoint_000000/m.pt": torch(1)})
     scene.save({"a/checkpoint_000001/m.pt": torch(1)})
-    unit = scene.save({"b/checkpoint_000000/m.pt": torch(1), "b/result.json": result * 2})
-    assert (unit.needs, unit.metrics) == (("a/checkpoint_000001",), {"reward": 3})
+    save = scene.save({"b/checkpoint_000000/m.pt": torch(1), "b/result.json": result * 2})
+    assert (save.needs, save.metrics) == (("a/checkpoint_000001",), {"reward": 3})
 
 
 def test_rlkits_metric_comes_from_its_table(scene):
     table = b"Epoch,eval/Average Returns\r\n4,1.5\r\n5,2.5\r\n6,3"
     scene.save({"itr_5.pkl": torch(5), "itr_6.pkl": torch(6), "progress.csv": table})
-    assert [unit.metrics for unit in scene.found.units] == [{"eval/Average Returns": 2.5}, {}]
+    assert [save.complete.metrics for save in scene.saves("unwatched").values()] == [
+        {"eval/Average Returns": 2.5},
+        {"eval/Average Returns": 3},
+    ]
 
 
 def test_tensorflows_pointer_is_relative_and_lets_the_manager_rotate(scene):
     files = {"ckpt-3.data-00000-of-00001": opaque(3), "ckpt-3.index": tf_index(3)}
-    unit = scene.save({**files, "checkpoint": b'model_checkpoint_path: "/elsewhere/ckpt-3"'})
-    state = tf_state.parse(unit.pointers["checkpoint"].content)
+    save = scene.save({**files, "checkpoint": b'model_checkpoint_path: "/elsewhere/ckpt-3"'})
+    state = tf_state.parse(save.pointers["checkpoint"].content)
     assert (state.current, state.history) == ("ckpt-3", ("ckpt-3",))
     assert state.last_preserved < state.timestamps[0]
 
@@ -208,5 +213,5 @@ def test_a_cut_tensorflow_pointer_is_an_error(content):
 def test_a_runs_directory_is_not_taken_for_a_step(scene):
     metadata = as_json(commit_timestamp_nsecs=1)
     files = {"run_1/5/metrics/metrics": as_json(loss=2), "run_1/5/_CHECKPOINT_METADATA": metadata}
-    unit = scene.save(files)
-    assert (unit.name, unit.metrics) == ("run_1/5", {"loss": 2})
+    save = scene.save(files)
+    assert (save.name, save.metrics) == ("run_1/5", {"loss": 2})

@@ -32,8 +32,8 @@ def test_a_marker_alone_decides_at_once(tmp_path, marker, data, done):
         weights = data.format(n=n, word=word)
         assert scene.save({weights: opaque(n, 9000 - 1000 * n)}) is None
         scene.write(done.format(n=n, word=word), b"{}" if marker.endswith("json") else b"")
-        assert weights in scene.commit("gone").paths
-    assert (scene.found.layout, scene.found.caveat) == ("rules", None)
+        assert weights in scene.commit("gone").files
+    assert (scene.timeline.layout, scene.timeline.caveat) == ("rules", None)
 
 
 def test_a_marker_does_not_excuse_a_cut_file(tmp_path):
@@ -54,9 +54,9 @@ def test_a_full_set_of_rules(tmp_path):
     scene = Scene(tmp_path, rules=rules)
     files = {"snap4.weights": opaque(4), "scratch/a": b"x", "scores.csv": b"step,f1\n4,0.5\n"}
     assert scene.save(files) is None
-    unit = scene.save({"HEAD": b"4\n"})
-    assert (unit.name, unit.step, unit.metrics) == ("snap4", 4, {"f1": 0.5})
-    assert (scene.found.loose, scene.found.logs) == (set(), {"scores.csv"})
+    save = scene.save({"HEAD": b"4\n"})
+    assert (save.name, save.step, save.metrics) == ("snap4", 4, {"f1": 0.5})
+    assert (scene.side, scene.logs) == (set(), {"scores.csv"})
 
 
 @pytest.mark.parametrize(

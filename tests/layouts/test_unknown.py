@@ -6,8 +6,9 @@ import time
 
 import pytest
 
-from piton_sidecar.disk.birth import birth_ns
+from piton_sidecar.layouts.history import History
 from tests.layouts.files import as_json, hdf5, opaque, safetensors, torch
+from tests.layouts.scene import Scene
 
 
 def pair(step, folder=""):
@@ -18,22 +19,22 @@ def test_a_lone_save_is_trusted_at_rest_and_after_success_but_not_after_a_kill(s
     scene.write("step_1/model.pt", torch(1))
     assert "ended before" in scene.why_not("step_1", "gone")
     assert scene.newest("unwatched").name == scene.newest("succeeded").name == "step_1"
-    assert "marker" in scene.found.caveat
+    assert "marker" in scene.look().caveat
 
 
 def test_the_first_save_says_when_to_look_again(scene):
     scene.write("step_1/model.pt", torch(1))
     scene.rest(2)
-    assert scene.look()["step_1"].recheck_in == pytest.approx(3)
+    assert scene.look().recheck_in() == pytest.approx(3)
 
 
 def test_the_silence_of_a_dead_trainer_is_not_rest(scene):
     scene.write("step_1/model.pt", torch(1))
     scene.look()
-    for _ in range(2):
+    for _ in range(3):
+        scene.timeline.observe(scene.tree(), scene.now, "gone")
         scene.now += 60
-        scene.evidence.update(scene.tree(), trainer_running=False)
-    assert scene.newest("gone") is None
+    assert not scene.timeline.unstored()
 
 
 def test_the_first_save_counts_once_the_second_begins(scene):
@@ -48,7 +49,7 @@ def test_a_file_that_is_open_for_writing_holds_the_save_back(scene):
     with open(scene.root / "step_2/weights", "ab"):
         scene.rest(60)
         assert scene.why_not("step_2") == "weights is open for writing"
-        assert scene.look()["step_2"].recheck_in
+        assert scene.look().recheck_in()
     assert scene.newest().name == "step_2"
 
 
@@ -60,7 +61,7 @@ def test_an_unreadable_file_holds_the_save_back(scene, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(os, "open", refuse)  # Root could read it, whatever its mode.
         assert scene.why_not("step_1", "succeeded") == (
-            "cannot read model.pt: Permission denied; run Piton as the trainer's user"
+            "model.pt cannot be read: Permission denied; run Piton as the trainer's user"
         )
     assert scene.newest("succeeded")
 
@@ -78,7 +79,7 @@ def test_a_save_that_lacks_what_both_neighbours_have_is_never_complete(scene):
     scene.save(pair(1, "step_1/"))
     scene.write("step_2/model.pt", torch(2))
     scene.save(pair(3, "step_3/"))
-    assert "optimizer.pt" in scene.why_not("step_2", "succeeded")
+    assert "optimizer.pt" in scene.why_not("step_2", "unwatched")
 
 
 def test_earlier_saves_on_disk_serve_as_history_at_rest(scene):
@@ -101,24 +102,24 @@ def test_numbers_that_start_again_are_ordered_by_time(scene):
 def test_a_restored_save_from_a_clock_that_ran_ahead_does_not_hide_new_ones(scene):
     scene.write("step_1/model.pt", torch(1))
     os.utime(scene.root / "step_1/model.pt", (2**32, 2**32))
-    scene.commit("unwatched")
+    time.sleep(0.02)  # Longer than a tick of the file system's clock.
     (scene.root / "step_2").mkdir()
     (scene.root / "step_2/model.pt").write_bytes(torch(2))
-    assert scene.commit().name == "step_2"
+    assert scene.newest("unwatched").name == "step_2"
 
 
 @pytest.mark.parametrize("best", ["best.pt", "model_best.pt", "best/model.pt", "best_1.pt"])
 def test_a_best_file_is_stored_and_not_awaited(scene, best):
     scene.save({**pair(1), best: torch(1)})
     assert scene.save(pair(2)).step == 2
-    assert best in scene.found.loose
+    assert best in scene.side
 
 
 def test_a_file_that_is_written_only_once_stops_being_awaited(scene):
-    scene.save({"config.json": b"{}", **pair(1), "vocabulary.pkl": torch(0)})
+    scene.save({"config.json": b"{}", **pair(1), "base.pkl": torch(0)})
     assert scene.save(pair(2)) is None
     scene.write("model.pt", torch(3))
-    assert "optimizer.pt not yet" in scene.why_not(".")
+    assert "lacks optimizer.pt" in scene.why_not(".")
     scene.write("optimizer.pt", torch(3))
     assert scene.commit().step == 3
     assert scene.save(pair(4)).step == 4
@@ -140,8 +141,8 @@ def test_a_text_file_that_grows_between_saves_is_no_part_of_them(scene):
     for step in range(1, 8):
         scene.write("losses.txt", b"0.5\n" * step, after=1)
         scene.look()
-    assert scene.commit().paths == {"model.pt", "optimizer.pt"}
-    assert "losses.txt" in scene.found.loose
+    assert scene.commit().files.keys() == {"model.pt", "optimizer.pt"}
+    assert "losses.txt" in scene.side
 
 
 def test_a_trainer_that_never_rests_is_learned_from_its_first_save(scene):
@@ -173,7 +174,7 @@ def test_files_written_in_one_clock_tick_are_not_mixed(scene):
 def test_a_script_that_changes_its_write_order_is_followed_again(scene):
     scene.save(pair(1))
     commits = [scene.save(dict(reversed(pair(step).items()))) for step in (2, 3, 4)]
-    assert [unit and unit.step for unit in commits] == [None, 3, 4]
+    assert [save and save.step for save in commits] == [2, 3, 4]
     assert scene.save({"optimizer.pt": torch(5)}) is None
 
 
@@ -191,8 +192,8 @@ def test_a_numbered_name_that_is_saved_again_is_not_mixed(scene):
 
 
 def test_snapshots_do_not_displace_the_pair_that_resumes(scene):
-    unit = scene.save({**pair(1), "model_1.pt": torch(1)})
-    assert (unit.name, scene.found.loose) == (".", {"model_1.pt"})
+    save = scene.save({**pair(1), "model_1.pt": torch(1)})
+    assert (save.name, scene.snapshot.path) == (".", ".")
 
 
 def test_an_unknown_format_whose_size_varies_needs_a_living_trainer(scene):
@@ -211,27 +212,29 @@ def test_a_name_that_is_only_ever_a_json_file_is_a_checkpoint(scene):
 
 def test_settings_written_at_the_start_are_no_checkpoint(scene):
     assert scene.save({"config.yaml": b"a: 1", "run_id.txt": b"x", "train.log": b"hi"}) is None
-    assert (scene.found.loose, scene.found.logs) == ({"config.yaml", "run_id.txt"}, {"train.log"})
+    assert (scene.side, scene.logs) == ({"config.yaml", "run_id.txt"}, {"train.log"})
 
 
 def test_arbitrary_files_are_one_checkpoint(scene):
     paths = {"a.txt", "img_001.png", "img_002.png", "notes/file1.txt", "notes/\udcff \n.x", "empty"}
     for path in paths:
         scene.write(path, b"" if path == "empty" else b"x")
-    assert scene.newest("unwatched").paths == paths | {"notes"}
+    assert scene.newest("unwatched").files.keys() == {
+        path for path in paths if not path.endswith(".png")
+    }
 
 
 def test_samples_and_evaluations_between_saves_are_no_checkpoints(scene):
     scene.save({"ckpt_100.pt": torch(100), "eval_step_100.json": b"{}"})
     extras = {"eval_step_150.json": b"{}", "samples/step_150/a.png": b"x", "final.pt": torch(1)}
     assert scene.save(extras) is None
-    assert scene.found.loose >= extras.keys()
+    assert scene.side >= extras.keys()
 
 
 def test_a_checkpoint_gains_files_and_one_that_loses_them_is_not_complete(scene):
     scene.save(pair(1, "step_1/"))
     scene.write("step_1/eval.json", b"{}")
-    assert "step_1/eval.json" in scene.commit().paths
+    assert "step_1/eval.json" in scene.commit().files
     scene.remove("step_1/optimizer.pt")
     assert "deleted" in scene.why_not("step_1", "succeeded")
 
@@ -242,7 +245,7 @@ def test_a_script_that_only_borrows_the_trainers_names_is_not_awaited_for_ever(s
     assert scene.newest("succeeded").name == "checkpoint-1"
     assert scene.save({"checkpoint-2/model.safetensors": safetensors(2)}).step == 2
     scene.remove("checkpoint-1")
-    assert scene.look()["checkpoint-2"].problems == ()
+    assert scene.why_not("checkpoint-2") == ""
 
 
 @pytest.mark.parametrize(
@@ -264,27 +267,27 @@ def test_a_script_that_only_borrows_the_trainers_names_is_not_awaited_for_ever(s
 )
 def test_steps_are_told_from_other_numbers(scene, path, name, step):
     scene.write(path, opaque(1))
-    unit = scene.newest("unwatched")
-    assert (unit.name, unit.step) == (name, step)
+    save = scene.newest("unwatched")
+    assert (save.name, save.step) == (name, step)
 
 
 @pytest.mark.parametrize("name", ["step_2.tmp/a.pt", "tmp_step_2/a.pt", "step_1/.tmpAb12Cd"])
 def test_temporary_names_are_never_stored(scene, name):
     scene.save({"step_1/a.pt": torch(1), name: torch(2)})
-    assert [unit.paths for unit in scene.found.units] == [{"step_1", "step_1/a.pt"}]
-    assert not scene.found.loose
+    assert scene.newest().files.keys() == {"step_1/a.pt"}
+    assert not scene.side
 
 
-def test_a_shape_from_another_release_is_ignored(scene):
-    scene.history += [(), ("[2]",), ('{"a": 1}', "b")]
-    assert scene.save(pair(1)).step == 1
+@pytest.mark.parametrize("shape", [(), ("[2]",), ('{"a": 1}', "b"), ('[2,"x",1,[[1]],0,0,0,0,0]',)])
+def test_a_history_that_cannot_be_read_is_learned_again(tmp_path, shape):
+    assert Scene(tmp_path, history=History.decode(shape)).save(pair(1)).step == 1
 
 
 def test_leftovers_are_no_checkpoint_while_the_only_save_is_being_replaced(scene):
     scene.save({"notes.txt": b"x", "base.pt": torch(0), **pair(1, "step_1/")})
     scene.remove("step_1")
     assert scene.save({}) is None
-    assert scene.found.loose == {"notes.txt", "base.pt"}
+    assert not scene.timeline.unstored()
 
 
 def test_numbered_outputs_do_not_displace_files_that_are_overwritten_together(scene):
@@ -312,8 +315,8 @@ def test_numbered_outputs_do_not_displace_files_that_are_overwritten_together(sc
 def test_a_name_like_a_frameworks_does_not_stall_a_script(scene, files):
     for n in (1, 2):
         saved = {path.format(n=n): make(n) for path, make in files.items()}
-        unit = scene.save(saved)
-    assert unit.paths >= saved.keys()
+        save = scene.save(saved)
+    assert save.files.keys() >= saved.keys()
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -331,30 +334,13 @@ def test_overwritten_files_are_never_mixed_however_seldom_they_are_seen(scene, s
                 first_sight = (step, size) == (1, 0)
                 if not first_sight and chance.random() > seen:
                     continue
-                scene.rest(chance.choice([0, 0, 0, 30]) if scene.history and step % 2 else 0)
-                unit = scene.commit() if chance.random() < committed else scene.newest("gone")
-                if unit:
-                    on_disk = {p: (scene.root / p).read_bytes() for p in unit.paths}
+                scene.rest(chance.choice([0, 0, 0, 30]) if scene.stored and step % 2 else 0)
+                save = scene.commit() if chance.random() < committed else scene.newest("gone")
+                if save:
+                    on_disk = {p: (scene.root / p).read_bytes() for p in save.files}
                     assert on_disk == {p: makers[p](step) for p in paths}
         scene.now += chance.choice([0.05, 1, 60])
     assert scene.newest("gone")
-
-
-def test_the_order_is_learned_even_if_the_first_save_went_unseen(scene):
-    def write(step, *names):
-        for name in names:
-            (scene.root / name).write_bytes(torch(step))
-            time.sleep(0.02)  # Longer than a tick of the file system's clock.
-
-    write(1, "model.pt", "optimizer.pt")
-    if birth_ns(scene.root / "model.pt") is None:
-        pytest.skip("this file system keeps no times of birth")
-    write(2, "model.pt")
-    scene.look()
-    write(2, "optimizer.pt")
-    assert scene.newest("gone").step == 2
-    write(3, "model.pt")
-    assert scene.newest("gone") is None
 
 
 def test_a_half_deleted_oldest_save_is_no_measure(scene):

@@ -86,7 +86,7 @@ class RankFiles(Settings):
 
 
 class PointerFile(Settings):
-    """A file beside the checkpoints that names the newest. It is made anew for each restore."""
+    """A file beside the checkpoints that names the newest. It is made anew for each checkpoint."""
 
     name: Annotated[Text, AfterValidator(_is_a_name)]
     """Its file name."""
@@ -191,6 +191,12 @@ class Layout(Settings):
 
     rules: Rules | None = None
     """A layout of your own, instead of a preset. A marker is enough."""
+
+    ignore: list[Glob] = Field([], max_length=32)
+    """Globs for names or paths that are never stored, with any preset or rules."""
+
+    log_files: list[Glob] = Field([], max_length=32)
+    """Globs for growing files that are mirrored and never restored, with any preset or rules."""
 
     @model_validator(mode="after")
     def _has_one_source(self) -> Self:

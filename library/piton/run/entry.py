@@ -1,7 +1,7 @@
 """A journal entry: the whole state of a run."""
 
 import json
-from typing import Annotated, Literal, TypeVar
+from typing import Annotated, Literal, Self, TypeVar
 
 from pydantic import (
     AfterValidator,
@@ -15,7 +15,9 @@ from pydantic import (
 from piton.errors import DamagedError, NewerFormatError
 from piton.run.names import ID_PATTERN, escape
 
-FORMAT = 1
+FORMAT = 2
+FIXED_NAME = "."
+"""The name of a checkpoint whose files keep their names from save to save."""
 MAX_RECORD_BYTES = 64 << 20
 """For any JSON object in a run: some 150,000 checkpoints, or 200,000 files in one."""
 
@@ -30,6 +32,8 @@ Text = Annotated[str, Field(max_length=12288), AfterValidator(_printable)]
 Token = Annotated[str, Field(pattern=r"^[0-9a-f]{1,64}$")]
 ManifestKey = Annotated[str, Field(pattern=rf"^manifests/{ID_PATTERN[1:-1]}/[0-9a-f]{{32}}\.json$")]
 State = Literal["held", "released", "finished"]
+PassedOver = Literal["suspect", "unhealthy", "abandoned", "damaged"]
+"""Why a restore prefers other checkpoints, from the lightest reason to the gravest."""
 
 
 class Record(BaseModel):
@@ -66,24 +70,46 @@ def _refuse_newer(data: bytes, where: str) -> None:
 
 
 class Checkpoint(Record):
+    """A snapshot of the directory after one save."""
+
     id: Id
     name: Text
     """Escaped as paths are."""
     manifest: ManifestKey
     bytes: Count
+    """Of the files that the save wrote."""
     time: AwareDatetime
     step: Count | None = None
     metrics: dict[Text, float] = {}
     needs: tuple[Id, ...] = ()
     """Checkpoints that are restored beside this one."""
+    path: Text | None = None
+    """What the trainer resumes from, relative to its directory. Format 1 has none."""
+    last_id: Id | None = None
+    """It names no object of a later id than this. Format 1 has none, and shares no objects."""
+    missing: Count | None = None
+    """How many side files were on the disk and are not stored yet."""
+    passed_over: PassedOver | None = None
+    ignored: bool | None = None
+    """It was restored, and the trainer then saved a lower step. Retention keeps it."""
+
+    @property
+    def title(self) -> str:
+        """For messages. Files with fixed names have only their step to tell saves apart."""
+        if self.name != FIXED_NAME:
+            return self.name
+        return f"checkpoint {self.id}" if self.step is None else f"step {self.step}"
+
+    def but(self, **changes: object) -> Self:
+        return self.model_copy(update=changes)
 
 
-class LooseFiles(Record):
-    """The files outside any checkpoint."""
+class SideFiles(Record):
+    """The directory while it has no checkpoint. In format 1, all files outside checkpoints."""
 
     manifest: ManifestKey
     ids: tuple[Id, ...]
-    """Every folder under `files/` that the manifest uses, and the manifest's own id."""
+    """Format 1 lists every folder that the manifest uses. Format 2 lists the latest."""
 
 
 class Holder(Record):
@@ -111,8 +137,12 @@ class Round(Record):
 
     id: Id
     name: Text | None = None
-    """None asks for the files outside checkpoints."""
+    """None asks for side files alone."""
     layout: Text
+    final: bool = False
+    """The trainers have ended, so a node offers all that it has not sent."""
+    leftovers: bool = False
+    """That includes what belongs to no complete save."""
     stage: Literal["offer", "send"]
 
 
@@ -123,7 +153,7 @@ class Group(Record):
 
 
 class Entry(Record):
-    format: Literal[1] = 1
+    format: Literal[1, 2] = 2
     sequence: int = Field(ge=1, lt=10**11)
     epoch: int = Field(ge=1, lt=10**11)
     """Rises with each taking of the lock."""
@@ -134,8 +164,10 @@ class Entry(Record):
     ready: bool = False
     """The generation's restore is done on every node."""
     checkpoints: tuple[Checkpoint, ...] = ()
-    """Oldest first. A restore takes the last."""
-    files: LooseFiles | None = None
+    """Oldest first."""
+    unconfirmed: Checkpoint | None = None
+    """The newest snapshot, if no rule has called its save complete."""
+    files: SideFiles | None = None
     group: Group | None = None
 
     @property
@@ -145,6 +177,7 @@ class Entry(Record):
     def find(self, checkpoint_id: str | None) -> Checkpoint | None:
         return next((each for each in self.checkpoints if each.id == checkpoint_id), None)
 
-    def ids(self) -> set[str]:
-        """All that a restore from this entry can read."""
-        return {each.id for each in self.checkpoints} | set(self.files.ids if self.files else ())
+    def snapshots(self) -> list[Checkpoint | SideFiles]:
+        """All that can be restored from this entry, newest first."""
+        found = (self.unconfirmed, self.files, *reversed(self.checkpoints))
+        return [each for each in found if each is not None]

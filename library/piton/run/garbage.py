@@ -1,13 +1,14 @@
 """Finding and deleting what no restore can reach."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 
 import xxhash
 
 from piton.errors import DamagedError, NotFoundError
+from piton.run.catalog import Catalog
 from piton.run.entry import MAX_RECORD_BYTES, Entry, Record, decode
-from piton.run.names import epoch_of
+from piton.run.names import epoch_of, id_in
 from piton.store import Store
 from piton.transfer import Upload
 
@@ -27,18 +28,27 @@ def note_uploads(store: Store, owner_id: str, uploads: Sequence[Upload]) -> None
         store.put(f"manifests/{owner_id}/uploads-{xxhash.xxh3_64_hexdigest(data)}.json", data)
 
 
-def orphans(store: Store, entry: Entry, *, below_epoch: int) -> set[str]:
-    """Ids of earlier epochs that `entry` does not name. No later entry can name them again."""
-    names = {name.rstrip("/") for area in AREAS for name in store.children(area)}
-    return {name for name in names if 0 < (epoch_of(name) or 0) < below_epoch} - entry.ids()
+def orphans(catalog: Catalog, entry: Entry, *, below_epoch: int) -> set[str]:
+    """Keys of earlier epochs that `entry` does not name. No later entry can name them again."""
+    store, listed = catalog.store, {each.id for each in entry.checkpoints}
+    folders = [
+        f"{area}{name}"
+        for area in AREAS
+        for name in store.children(area)
+        if 0 < (epoch_of(name.rstrip("/")) or 0) < below_epoch and name.rstrip("/") not in listed
+    ]
+    return catalog.unnamed(entry, (info.key for folder in folders for info in store.list(folder)))
 
 
-def delete_id(store: Store, owner_id: str) -> None:
+def keys_of(store: Store, owner_id: str) -> list[str]:
+    return [info.key for area in AREAS for info in store.list(f"{area}{owner_id}/")]
+
+
+def delete(store: Store, keys: Collection[str]) -> None:
     """Manifests go last: they hold the keys of unfinished uploads, should this be cut short."""
-    folders = tuple(f"{area}{owner_id}/" for area in AREAS[:2])
-    manifests = [info.key for info in store.list(f"manifests/{owner_id}/")]
-    store.abort_uploads(key for key in _intents(store, manifests) if key.startswith(folders))
-    store.delete([info.key for folder in folders for info in store.list(folder)])
+    manifests = sorted(key for key in keys if key.startswith("manifests/"))
+    store.abort_uploads(sorted(_intents(store, manifests)))
+    store.delete(sorted(key for key in keys if not key.startswith("manifests/")))
     store.delete(manifests)
 
 
@@ -47,7 +57,9 @@ def _intents(store: Store, keys: Iterable[str]) -> set[str]:
     for key in keys:
         if "/uploads-" in key:
             with suppress(NotFoundError, DamagedError):
-                found.update(decode(_Intent, store.get(key, limit=MAX_RECORD_BYTES), key).keys)
+                noted = decode(_Intent, store.get(key, limit=MAX_RECORD_BYTES), key).keys
+                folders = tuple(f"{area}{id_in(key)}/" for area in AREAS[:2])
+                found.update(each for each in noted if each.startswith(folders))
     return found
 
 

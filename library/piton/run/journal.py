@@ -13,6 +13,7 @@ READABLE_ENTRIES = 8
 
 # Keys count down from here, so that the first key of a listing is the newest entry.
 _TOP = 10**12 - 1
+_PREFIX = "journal/9"
 _KEY = re.compile(r"journal/(9\d{11})\.json")
 
 
@@ -59,11 +60,10 @@ class Journal:
                 break
         return self.newest()
 
-    def append(self, entry: Entry) -> bool:
+    def append(self, sequence: int, data: bytes) -> bool:
         """False when the number is another's. After a StoreError, repeat the same call."""
-        key, data = entry_key(entry.sequence), entry.encode()
         try:
-            self.put_once(key, data)
+            self.put_once(entry_key(sequence), data)
         except AlreadyExistsError:
             return False
         return True
@@ -87,9 +87,13 @@ class Journal:
                 self.store.put(entry_key(entry.sequence - READABLE_ENTRIES), b"")
 
     def _newest_sequence(self) -> int | None:
-        first = [info.key for info in self.store.list("journal/9", limit=1)]
-        if first and not _KEY.fullmatch(first[0]):
-            first = [info.key for info in self.store.list("journal/9")]
+        try:
+            first = [info.key for info in self.store.list(_PREFIX, limit=1)]
+            if first and not _KEY.fullmatch(first[0]):
+                first = [info.key for info in self.store.list(_PREFIX)]
+        except StoreError as error:  # The prefix would mean nothing to a user.
+            error.args = (str(error).replace(f"/{_PREFIX}", ""),)
+            raise
         found = next(filter(None, map(_KEY.fullmatch, first)), None)
         return _TOP - int(found[1]) if found else None
 

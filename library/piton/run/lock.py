@@ -124,6 +124,7 @@ class Contender:
             holder=self._holder,
             ready=ready,
             checkpoints=entry.checkpoints if entry else (),
+            unconfirmed=entry.unconfirmed if entry else None,
             files=entry.files if entry else None,
             group=group,
         )

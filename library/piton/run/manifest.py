@@ -1,6 +1,6 @@
-"""The list of a checkpoint's files. What comes from the bucket is checked before it is used."""
+"""A list of files. What comes from the bucket is checked before it is used."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Annotated, Literal, Self
 
@@ -8,13 +8,14 @@ import xxhash
 from pydantic import Field, model_validator
 
 from piton.errors import DamagedError, DiskError
-from piton.run.entry import MAX_RECORD_BYTES, Checkpoint, LooseFiles, Record, decode
+from piton.run.entry import MAX_RECORD_BYTES, Count, ManifestKey, Record, Text, decode
 from piton.run.names import escape, link_stays_inside, parents, stays_inside, unescape
 from piton.store import Store
 from piton.transfer import Content, Stored
 
 MAX_FILE_BYTES = 5 << 40
 MAX_PARTS = 10_000
+MAX_LAYERS = 64
 
 
 @dataclass(frozen=True, slots=True)
@@ -103,10 +104,22 @@ class Item(Record):
 
 
 class Manifest(Record):
-    format: Literal[1]
+    """Either the files that one save wrote, or one layer of a snapshot's side files."""
+
+    format: Literal[1, 2]
+    sequence: Count = 0
+    """Of the journal entry before it. A deleted manifest is then never written again."""
     shape: tuple[str, ...] = ()
-    """What the save looked like, for judging later ones. Escaped as paths are."""
-    files: tuple[Item, ...]
+    """How saves have looked, for judging later ones. Escaped as paths are."""
+    files: tuple[Item, ...] = ()
+    layers: tuple[ManifestKey, ...] = Field((), max_length=MAX_LAYERS)
+    """The side files. Each layer has what changed since the one before it."""
+    removed: tuple[Text, ...] = ()
+    """In a layer: paths of earlier layers that are gone."""
+    deleted: tuple[Text, ...] = ()
+    """Keys of side files that the trainer deleted after the save. Only retention deletes them."""
+    missing: tuple[Text, ...] = ()
+    """The first few side files that were on the disk and are not stored yet."""
 
     @model_validator(mode="after")
     def _is_a_tree(self) -> Self:
@@ -131,27 +144,24 @@ def overlay(lower: Iterable[FileRecord], upper: Iterable[FileRecord]) -> list[Fi
     return [file for path, file in sorted(merged.items()) if leaves.isdisjoint(parents(path))]
 
 
-def store_manifest(
-    store: Store, owner_id: str, files: Sequence[FileRecord], shape: Sequence[str] = ()
-) -> str:
-    """The key ends in the digest, so it vouches for the bytes and is never rewritten."""
-    items = tuple(Item.of(file) for file in sorted(files, key=lambda file: file.path))
-    manifest = Manifest(format=1, shape=tuple(map(escape, shape)), files=items)
+def items_of(files: Iterable[FileRecord]) -> tuple[Item, ...]:
+    return tuple(Item.of(file) for file in sorted(files, key=lambda file: file.path))
+
+
+def store_manifest(store: Store, owner_id: str, manifest: Manifest) -> str:
+    """The key ends in the digest, so it proves the bytes and is never rewritten."""
     data = manifest.model_dump_json(exclude_defaults=True).encode()
     if len(data) > MAX_RECORD_BYTES:
-        raise DiskError(f"{owner_id} has too many files ({len(files):,}); pack the small ones")
+        count = len(manifest.files)
+        raise DiskError(f"{owner_id} has too many files ({count:,}); pack the small ones")
     key = f"manifests/{owner_id}/{xxhash.xxh3_128_hexdigest(data)}.json"
     store.put(key, data)
     return key
 
 
-def load_manifest(store: Store, owner: Checkpoint | LooseFiles) -> Manifest:
-    where = f"{store.url}/{owner.manifest}"
-    data = store.get(owner.manifest, limit=MAX_RECORD_BYTES)
-    if not owner.manifest.endswith(f"/{xxhash.xxh3_128_hexdigest(data)}.json"):
+def load_manifest(store: Store, key: str) -> Manifest:
+    where = f"{store.url}/{key}"
+    data = store.get(key, limit=MAX_RECORD_BYTES)
+    if not key.endswith(f"/{xxhash.xxh3_128_hexdigest(data)}.json"):
         raise DamagedError(f"{where} is damaged: its bytes differ from the digest in its name")
     return decode(Manifest, data, where)
-
-
-def load_files(store: Store, owner: Checkpoint | LooseFiles) -> list[FileRecord]:
-    return load_manifest(store, owner).records()

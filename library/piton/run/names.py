@@ -15,7 +15,7 @@ MAX_DEPTH = 64
 
 # The bytes that `escape` can write as %XX. Any other `%` is literal, so most names are their keys.
 _ESCAPED = r"%([01][0-9A-F]|25|5C|7F|[89A-F][0-9A-F])"
-_ID = re.compile(r"([0-9]{6,12})-[0-9]{6,12}-[A-Za-z0-9_=.+-]{1,64}")
+_ID = re.compile(r"([0-9]{6,12})-([0-9]{6,12})-[A-Za-z0-9_=.+-]{1,64}")
 ID_PATTERN = f"^{_ID.pattern}$"
 
 
@@ -87,3 +87,14 @@ def epoch_of(name: str) -> int | None:
     """None for a name that is no id, and so is not ours to touch."""
     found = _ID.fullmatch(name)
     return int(found[1]) if found else None
+
+
+def age_of(owner_id: str) -> tuple[int, int]:
+    """Sorts ids in the order in which they were made."""
+    found = _ID.fullmatch(owner_id)
+    return (int(found[1]), int(found[2])) if found else (0, 0)
+
+
+def id_in(key: str) -> str:
+    """The id in `checkpoints/<id>/…`, `files/<id>/…` or `manifests/<id>/…`."""
+    return key.split("/", 2)[1]

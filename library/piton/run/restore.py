@@ -1,98 +1,70 @@
 """Fetching a checkpoint with every byte verified, and falling back from damage."""
 
 import os
+import shutil
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
-from piton.errors import ConfigError, DamagedError, NotFoundError
+from piton.errors import DamagedError, NotFoundError
+from piton.run.choice import preferred
 from piton.run.entry import Checkpoint, Entry
 from piton.run.journal import Journal
-from piton.run.manifest import FileRecord, load_manifest, overlay
-from piton.run.names import escape, unescape
-from piton.store import Store
+from piton.run.manifest import FileRecord
 from piton.transfer import Download, Transfer
 
 T = TypeVar("T")
 
 
-@dataclass(frozen=True)
-class Contents:
-    """A checkpoint, with the others that the framework needs beside it."""
-
-    checkpoint: Checkpoint
-    files: dict[str, list[FileRecord]] = field(default_factory=dict)
-    """By checkpoint id. Only the chosen one has pointers."""
-    shape: tuple[str, ...] = ()
-
-    def merged(self) -> list[FileRecord]:
-        others = [
-            f for id_, files in self.files.items() if id_ != self.checkpoint.id for f in files
-        ]
-        return overlay(others, self.files[self.checkpoint.id])
-
-
-def load_contents(store: Store, entry: Entry, checkpoint: Checkpoint) -> Contents:
-    manifest = load_manifest(store, checkpoint)
-    files = {checkpoint.id: manifest.records()}
-    for needed in filter(None, map(entry.find, checkpoint.needs)):
-        records = load_manifest(store, needed).records()
-        files.setdefault(needed.id, [file for file in records if not file.pointer])
-    return Contents(checkpoint, files, tuple(map(unescape, manifest.shape)))
-
-
-def select(entry: Entry, wanted: str, url: str) -> Checkpoint:
-    """By id, or else the newest of that name."""
-    named = [each for each in entry.checkpoints if each.name == escape(wanted.rstrip("/"))]
-    found = entry.find(wanted) or (named[-1] if named else None)
-    if found is None:
-        raise ConfigError(f"{url} has no checkpoint {wanted!r}; `piton ls` lists them")
-    return found
-
-
 def newest_whole(
     journal: Journal,
     fetch: Callable[[Entry, Checkpoint], T],
-    on_damage: Callable[[str], None],
-    choices: Callable[[Entry], Sequence[Checkpoint]] = lambda entry: entry.checkpoints,
+    on_damage: Callable[[Checkpoint, str], None],
+    choices: Callable[[Entry], Sequence[Checkpoint]] = lambda entry: preferred(entry.checkpoints),
 ) -> T | None:
-    """Fetch the last of `choices` that is not damaged. None only for a run with none at all."""
+    """Fetch the first of `choices` that is not damaged. None only for a run with none at all."""
     damaged: dict[str, str] = {}
     entry = journal.newest()
     while entry and (listed := choices(entry)):
-        chosen = next((each for each in reversed(listed) if each.manifest not in damaged), None)
+        chosen = next((each for each in listed if each.manifest not in damaged), None)
         if chosen is None:
             raise DamagedError(
                 f"no checkpoint of {journal.store.url} can be restored: "
-                f"{damaged[listed[-1].manifest]}; repair its objects, or use a new URL"
+                f"{damaged[listed[0].manifest]}; repair its objects, or use a new URL"
             )
         try:
             return fetch(entry, chosen)
         except (NotFoundError, DamagedError) as error:
-            before, entry = entry, journal.after(entry) or entry
-            # Pruned under a reader is not damaged.
-            read = {chosen.id, *chosen.needs} & before.ids()
-            if read <= entry.ids():
+            entry = journal.after(entry) or entry
+            # One that was pruned or revised under a reader is not damaged.
+            if any(each.manifest == chosen.manifest for each in entry.snapshots()):
                 damaged[chosen.manifest] = str(error)
-                on_damage(f"checkpoint {chosen.name} ({chosen.id}) is damaged: {error}")
+                on_damage(chosen, f"checkpoint {chosen.name} ({chosen.id}) is damaged: {error}")
     return None
 
 
 def fetch_files(transfer: Transfer, files: Sequence[FileRecord], directory: Path) -> None:
     """Fill a new directory. Links come after the files, so nothing is written through one."""
     directory.mkdir(parents=True, exist_ok=True)
-    transfer.download(
-        [Download(file.key, directory / file.path, file.content) for file in files if file.content]
-    )
-    for file in files:
-        if file.kind == "dir":
-            (directory / file.path).mkdir(parents=True, exist_ok=True)
+    first = {(file.key, file.content): file for file in reversed(files) if file.content}
+    transfer.download([Download(f.key, directory / f.path, f.content) for f in first.values()])
+    for file in sorted(files, key=lambda file: file.kind == "link"):
+        path, twin = directory / file.path, first[file.key, file.content] if file.content else None
+        if twin is file:
+            continue
+        (path if file.kind == "dir" else path.parent).mkdir(parents=True, exist_ok=True)
+        if twin:  # Two names of one object were hard links.
+            link_or_copy(directory / twin.path, path)
         elif file.target is not None:
-            path = directory / file.path
-            path.parent.mkdir(parents=True, exist_ok=True)
             path.symlink_to(file.target)
     set_attributes(files, directory)
+
+
+def link_or_copy(source: Path, target: Path) -> None:
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copyfile(source, target)
 
 
 def set_attributes(files: Sequence[FileRecord], directory: Path, *, share: bool = False) -> None:

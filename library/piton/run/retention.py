@@ -1,21 +1,27 @@
 """Which checkpoints stay."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from piton.config import Best, Keep
+from piton.run.choice import preferred
 from piton.run.entry import Checkpoint
 
 
-def retained(checkpoints: Sequence[Checkpoint], keep: Keep | None) -> tuple[Checkpoint, ...]:
-    """Those that any rule keeps, the newest, and what they need, in their order."""
-    if keep is None or blind_spot(checkpoints, keep):
+def retained(
+    checkpoints: Sequence[Checkpoint], keep: Keep | None, protected: Collection[str] = ()
+) -> tuple[Checkpoint, ...]:
+    """Those that any rule keeps, the current one, and what they need, in their order."""
+    if keep is None or not checkpoints or blind_spot(checkpoints, keep):
         return tuple(checkpoints)
-    kept = list(checkpoints[-(keep.last or 1) :])
+    usable = [each for each in checkpoints if not each.passed_over]
+    kept = [checkpoints[-1], *preferred(checkpoints)[: keep.last or 1]]
+    kept += [each for each in checkpoints if each.ignored or each.id in protected]
     if keep.best:
+        kept += ranked(usable, keep.best)[: keep.best.count]
         kept += ranked(checkpoints, keep.best)[: keep.best.count]
     if keep.every_steps:
         milestones: dict[int, Checkpoint] = {}
-        for each in checkpoints:
+        for each in (*usable, *checkpoints):
             if each.step is not None and each.step >= keep.every_steps:
                 milestones.setdefault(each.step // keep.every_steps, each)
         kept += milestones.values()

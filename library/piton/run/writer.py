@@ -1,19 +1,22 @@
 """The holder of a run's lock. Every change that it makes is one journal entry."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
+from contextlib import suppress
 
 from piton.config import Keep
-from piton.errors import DiskError, LockLostError
+from piton.errors import DamagedError, DiskError, LockLostError, NotFoundError
 from piton.run import garbage
+from piton.run.catalog import Catalog
+from piton.run.choice import rolled_back
 from piton.run.entry import (
     MAX_RECORD_BYTES,
     Checkpoint,
     Count,
     Entry,
     Group,
-    LooseFiles,
     Record,
+    SideFiles,
     Text,
 )
 from piton.run.journal import Journal
@@ -40,48 +43,65 @@ class Writer:
     def __init__(self, journal: Journal, takeover: Entry) -> None:
         self.journal = journal
         self.store = journal.store
+        self.catalog = Catalog(journal.store)
         self.entry = takeover
-        self._pending: Entry | None = takeover
+        self.last_id = make_id(takeover.epoch, 0, "")
+        self._pending: tuple[Entry, bytes] | None = takeover, takeover.encode()
         self._counter = itertools.count(1)
         self._beats = itertools.count(1)
-        self._unproposed: set[str] = set()
+        self._dropped: list[Checkpoint | SideFiles] = []
+        self._discarded: set[str] = set()
         self._doomed: set[str] = set()
 
     def new_id(self, name: str) -> str:
-        made = make_id(self.entry.epoch, next(self._counter), name)
-        self._unproposed.add(made)
-        return made
+        self.last_id = make_id(self.entry.epoch, next(self._counter), name)
+        return self.last_id
 
     def discard(self, owner_id: str) -> None:
-        """Give an id up. One that was ever proposed is left alone: its entry may have landed."""
-        if owner_id in self._unproposed:
-            self._unproposed.remove(owner_id)
-            self._doomed.add(owner_id)
-
-    def may_add_to(self, owner_id: str) -> bool:
-        """Whether one of this writer's ids is still alive, and no garbage."""
-        return owner_id in self._unproposed or owner_id in self.entry.ids()
+        """Nothing more may be written under this id. What no snapshot names there is garbage."""
+        self._discarded.add(owner_id)
 
     def commit(
         self,
         checkpoints: Sequence[Checkpoint],
         *,
         keep: Keep | None = None,
-        files: LooseFiles | None = None,
+        protected: Collection[str] = (),
+        **changes: Checkpoint | SideFiles | None,
     ) -> None:
-        """Make this the list of checkpoints, less those that `keep` lets go."""
+        """Make this the list of checkpoints, less those that `keep` lets go.
+
+        `changes` sets the entry's `unconfirmed` or `files`.
+        """
         self.settle()
-        group = self.entry.group and self.entry.group.model_copy(update={"round": None})
-        files = files or self.entry.files
-        kept = retained(checkpoints, keep)
-        for dropped in {each.id for each in checkpoints} - {each.id for each in kept}:
-            self.discard(dropped)
-        self._change(checkpoints=kept, files=files, group=group)
+        old, kept = self.entry, retained(checkpoints, keep, protected)
+        if old.files and kept and all(each.last_id for each in kept):
+            changes["files"] = None
+        group = old.group and old.group.model_copy(update={"round": None})
+        new = self._next(checkpoints=kept, group=group, **changes)
+        listed = {each.manifest for each in new.snapshots()}
+        before = {each.manifest: each for each in (*old.snapshots(), *checkpoints)}
+        self._propose(new)
+        self._dropped += [each for key, each in before.items() if key not in listed]
+        self.settle()
 
     def roll_back(self, target: Checkpoint) -> None:
         """Make `target` the newest. Nothing is deleted."""
         self.settle()
-        self.commit([*(each for each in self.entry.checkpoints if each.id != target.id), target])
+        unconfirmed = None if self.entry.unconfirmed == target else self.entry.unconfirmed
+        self.commit(rolled_back(self.entry.checkpoints, target), unconfirmed=unconfirmed)
+
+    def resume_from(self, chosen: Checkpoint, damaged: Collection[str]) -> None:
+        """Make the restored checkpoint the newest, so that the next save continues it."""
+        self.settle()
+        if self.entry.newest != chosen or chosen.passed_over == "damaged":
+            others = [
+                each.but(passed_over="damaged") if each.id in damaged else each
+                for each in self.entry.checkpoints
+                if each.id != chosen.id
+            ]
+            whole = chosen.but(passed_over=None) if chosen.passed_over == "damaged" else chosen
+            self.commit([*others, whole])
 
     def announce(self, group: Group) -> None:
         self._change(group=group)
@@ -96,12 +116,11 @@ class Writer:
 
     def settle(self) -> None:
         """Raises LockLostError, for good, once another writer has taken the next number."""
-        entry = self._pending
-        if entry is None:
+        if self._pending is None:
             return
-        if not self.journal.append(entry):
+        entry, data = self._pending
+        if not self.journal.append(entry.sequence, data):
             raise self._lost()
-        self._doomed |= self.entry.ids() - entry.ids()
         self.entry, self._pending = entry, None
         self.journal.blank_behind(entry)
 
@@ -117,27 +136,53 @@ class Writer:
         )
         self.store.put(LOCK_KEY, beat.encode())
 
-    def find_orphans(self) -> None:
-        """Add what earlier epochs left behind to the garbage."""
-        self.settle()
-        self._doomed |= garbage.orphans(self.store, self.entry, below_epoch=self.entry.epoch)
-        garbage.delete_old_generations(self.store, self.entry)
+    def collect_garbage(self) -> None:
+        """Not while a commit is being prepared: the objects that it refers to look unnamed."""
+        self.settle()  # An entry that is in doubt may name what seems to be garbage.
+        while self._dropped:
+            dropped = self._dropped[-1]
+            with suppress(NotFoundError, DamagedError):
+                self._doom(self.catalog.listing(dropped).keys())
+            if isinstance(dropped, Checkpoint) and not self.lists(dropped.id):
+                self.discard(dropped.id)
+            self._dropped.pop()
+        for owner_id in sorted(self._discarded):
+            self._doom(garbage.keys_of(self.store, owner_id))
+            self._discarded.remove(owner_id)
+        if self._doomed:
+            garbage.delete(self.store, self._doomed)
+            self.catalog.forget(self._doomed)
+            self._doomed = set()
 
-    def collect_garbage(self) -> list[str]:
-        deleted = sorted(self._doomed)
-        for each in deleted:
-            garbage.delete_id(self.store, each)
-            self._doomed.remove(each)
-        return deleted
+    def delete_orphans(self) -> set[str]:
+        """Delete what earlier epochs left behind. Another thread may call it once it is settled."""
+        entry = self.entry
+        keys = garbage.orphans(Catalog(self.store), entry, below_epoch=entry.epoch)
+        if keys:
+            garbage.delete(self.store, keys)
+        garbage.delete_old_generations(self.store, entry)
+        return keys
+
+    def _doom(self, keys: Iterable[str]) -> None:
+        self._doomed |= self.catalog.unnamed(self.entry, keys)
+
+    def lists(self, owner_id: str) -> bool:
+        unconfirmed = self.entry.unconfirmed
+        return bool(self.entry.find(owner_id) or (unconfirmed and unconfirmed.id == owner_id))
 
     def _change(self, **changes: object) -> None:
         self.settle()
-        entry = self.entry.model_copy(update={"sequence": self.entry.sequence + 1, **changes})
-        if len(entry.encode()) > MAX_RECORD_BYTES:
-            raise DiskError(f"{self.store.url} has too many checkpoints to list; set keep")
-        self._unproposed -= entry.ids()
-        self._pending = entry
+        self._propose(self._next(**changes))
         self.settle()
+
+    def _next(self, **changes: object) -> Entry:
+        return self.entry.model_copy(update={"sequence": self.entry.sequence + 1, **changes})
+
+    def _propose(self, entry: Entry) -> None:
+        data = entry.encode()
+        if len(data) > MAX_RECORD_BYTES:
+            raise DiskError(f"{self.store.url} has too many checkpoints to list; set keep")
+        self._pending = entry, data
 
     def _lost(self, later: Entry | None = None) -> LockLostError:
         rival = later.holder.name if later else "another writer"

@@ -12,6 +12,7 @@ import click
 from piton.errors import PitonError
 from piton_sidecar import logs
 from piton_sidecar.cli import exits
+from piton_sidecar.interrupts import QuitOnInterrupt
 
 COMMANDS = (
     "run",
@@ -50,7 +51,8 @@ class Commands(click.Group):
 
 def load(name: str) -> click.Command:
     gc.disable()  # Modules are no garbage, and searching them takes a tenth of the start-up.
-    command: click.Command = importlib.import_module(f"{__name__}.{name}").command
+    with QuitOnInterrupt():
+        command: click.Command = importlib.import_module(f"{__name__}.{name}").command
     gc.freeze()
     gc.enable()
     command.name = name
@@ -87,7 +89,7 @@ def main(group: click.Group = piton, name: str = "piton") -> None:
     except click.ClickException as error:
         error.show()
         sys.exit(error.exit_code)
-    except click.Abort:
+    except (click.Abort, KeyboardInterrupt):
         sys.exit(exits.STOPPED)
     except (PitonError, OSError) as error:
         logs.fatal(

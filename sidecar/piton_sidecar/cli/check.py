@@ -1,5 +1,7 @@
-"""`piton check`: the verdicts on a directory, with no store and no trainer."""
+"""`piton check`: what Piton would do with a directory, with no store and no trainer."""
 
+from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -8,8 +10,12 @@ import click
 from piton.config import Layout
 from piton.errors import ConfigError
 from piton_sidecar.cli import jobfile, options, output
+from piton_sidecar.commit.plan import inner_target
 from piton_sidecar.disk.tree import scan
-from piton_sidecar.layouts import Context, DiskEvidence, survey
+from piton_sidecar.formats.inspector import DiskInspector
+from piton_sidecar.layouts.saves import Save
+from piton_sidecar.layouts.snapshots import Snapshot
+from piton_sidecar.layouts.timeline import Timeline
 
 _SHOWN = 10
 
@@ -19,93 +25,132 @@ _SHOWN = 10
     "directory", metavar="DIR", type=click.Path(exists=True, file_okay=False, path_type=Path)
 )
 @options.layout
-@options.marker
 @click.option(
     "--rules",
     type=click.Path(exists=True, dir_okay=False, path_type=Path),
     help="A YAML file with what you would put under layout.rules.",
 )
 @options.as_json
-def command(
-    directory: Path, layout: str | None, marker: str | None, rules: Path | None, as_json: bool
-) -> None:
-    """Say which checkpoints in DIR are complete, or why not.
+def command(directory: Path, rules: Path | None, as_json: bool, **flags: Any) -> None:
+    """Say what would be stored of DIR, or why not.
 
-    It needs no store.
+    It names each save, whether a restore would bring it back, and each file that is left out. It
+    needs no store.
 
     \b
     Example:
       piton check out --marker DONE
     """
-    settings = options.layout_settings(layout, marker) or {}
+    settings = options.layout_settings(flags) or {}
     if rules:
-        if marker or layout not in (None, "auto"):
+        if flags["marker"] or flags["layout"] not in (None, "auto"):
             raise ConfigError("--layout, --marker and --rules exclude each other; give one")
-        settings = {"rules": jobfile.read_rules(rules)}
-    verdicts = _judge(directory, options.validated(Layout, settings, str(rules or "--marker")))
+        settings["rules"] = jobfile.read_rules(rules)
+    layout = options.validated(Layout, settings, str(rules or ""))
+    timeline = Timeline(layout, DiskInspector(directory), any_files_count=True)
+    timeline.observe(scan(directory), 0.0, "unwatched")
+    report = _report(timeline, str(directory.absolute()))
     if as_json:
-        output.echo_json(verdicts)
+        output.echo_json(report)
     else:
-        output.echo(*_lines(verdicts))
+        output.echo(*_lines(report))
 
 
-def _judge(directory: Path, layout: Layout) -> dict[str, Any]:
-    evidence = DiskEvidence(directory)
-    evidence.update(scan(directory), trainer_running=False)
-    found, tree = survey(evidence, layout, Context("unwatched")), evidence.tree
-    complete = [unit.name for unit in found.units if not unit.problems]
+def _report(timeline: Timeline, root: str) -> dict[str, Any]:
+    newest, tree = next(iter(timeline.unstored()), None), timeline.tree
+    snapshot, tracker = timeline.snapshot(newest), timeline.tracker
+    saves = [save for save in tracker.saves if save.candidate and timeline.is_checkpoint(save)]
+    of_saves = {path for save in saves if save.candidate for path in save.candidate.files}
+    left_out = dict(_left_out(timeline, snapshot, root))
+    side = (snapshot.side.keys() | snapshot.flawed.keys()) - of_saves - left_out.keys()
     return {
-        "layout": found.layout,
-        "resume": complete[-1] if complete else None,
-        "checkpoints": [
-            {
-                "name": unit.name,
-                "complete": not unit.problems,
-                "problems": unit.problems,
-                "step": unit.step,
-                "metrics": unit.metrics,
-                "files": sum(tree[path].kind != "dir" for path in unit.paths),
-                "bytes": sum(tree[path].size for path in unit.paths),
-                "needs": unit.needs,
-                "pointers": sorted(unit.pointers),
-            }
-            for unit in found.units
-        ],
+        "layout": timeline.layout,
+        "resume": newest and newest.name,
+        "checkpoints": [_describe(save, snapshot, newest) for save in saves],
         "files": [
-            {"path": path, "problem": evidence.flaw(path)}
-            for path in sorted(found.loose)
+            {"path": path, "problem": tracker.directory.contents(path).flaw}
+            for path in sorted(side)
             if tree[path].kind != "dir"
         ],
-        "logs": sorted(found.logs),
-        "caveat": found.caveat,
+        "leftOut": [{"path": p, "reason": why} for p, why in left_out.items() if p not in of_saves],
+        "logs": sorted(path for path in tracker.unstored["log"] if tree[path].kind == "file"),
+        "caveat": timeline.caveat,
     }
 
 
-def _lines(verdicts: dict[str, Any]) -> list[str]:
-    lines = [f"Layout: {verdicts['layout']}"]
-    width = max((len(checkpoint["name"]) for checkpoint in verdicts["checkpoints"]), default=0)
-    for checkpoint in verdicts["checkpoints"]:
-        verdict = "complete" if checkpoint["complete"] else "incomplete"
-        step = "" if checkpoint["step"] is None else f"step {checkpoint['step']}, "
-        files = f"{checkpoint['files']} file{'s' * (checkpoint['files'] != 1)}"
-        size = f"{checkpoint['bytes']:,} bytes"
-        lines.append(f"  {checkpoint['name']:{width}}  {verdict:10}  {step}{files}, {size}")
-        lines += [f"      {problem}" for problem in checkpoint["problems"][:_SHOWN]]
-        if checkpoint["needs"]:
-            lines.append(f"      needs {_some(checkpoint['needs'])}")
-    if whole := [file["path"] for file in verdicts["files"] if not file["problem"]]:
-        lines.append(f"Stored beside the checkpoints: {_some(whole)}")
-    flawed = [file for file in verdicts["files"] if file["problem"]]
-    lines += [f"Not stored: {file['path']}: {file['problem']}" for file in flawed[:_SHOWN]]
-    if verdicts["logs"]:
-        lines.append(f"Logs, mirrored and not restored: {_some(verdicts['logs'])}")
-    if verdicts["resume"]:
-        lines.append(f"A run would resume from: {verdicts['resume']}")
+def _describe(save: Save, snapshot: Snapshot, newest: Save | None) -> dict[str, Any]:
+    found = save.complete or save.candidate
+    assert found is not None
+    roots = (part.label.root for part in save.parts.values())
+    verdict = next((snapshot.verdicts[root] for root in roots if root in snapshot.verdicts), None)
+    needed = snapshot.candidate is not None and save.name in snapshot.candidate.needs
+    return {
+        "name": found.name,
+        "complete": save.complete is not None,
+        "problems": [] if save.complete else [problem.text for problem in save.problems],
+        "step": found.step,
+        "metrics": found.metrics,
+        "files": len(found.files),
+        "bytes": found.size,
+        "needs": found.needs,
+        "pointers": sorted(found.pointers),
+        "restored": save is newest or needed or bool(verdict and verdict.fate != "left out"),
+        "reason": f"{newest.title} needs it" if newest and needed else verdict and verdict.reason,
+    }
+
+
+def _left_out(timeline: Timeline, snapshot: Snapshot, root: str) -> Iterator[tuple[str, str]]:
+    unstored, generated = timeline.tracker.unstored, snapshot.candidate
+    own = generated.files if generated else {}
+    for path, stat in sorted(timeline.tree.items()):
+        if stat.kind == "dir":
+            continue
+        if path in unstored["ignored"]:
+            yield path, "it matches an ignore glob"
+        elif path in unstored["temporary"]:
+            yield path, "it has a temporary name; rename it if you need it"
+        elif stat.target and not inner_target(path, stat.target, root):
+            yield path, "the link leads out of the directory; copy its target in"
+        elif path in snapshot.held and path not in snapshot.flawed and path not in own:
+            yield path, snapshot.held[path]
+
+
+def _lines(report: dict[str, Any]) -> Iterator[str]:
+    yield f"Layout: {report['layout']}"
+    width = max((len(checkpoint["name"]) for checkpoint in report["checkpoints"]), default=0)
+    for checkpoint in report["checkpoints"]:
+        yield from _checkpoint_lines(checkpoint, width)
+    if whole := [file["path"] for file in report["files"] if not file["problem"]]:
+        yield f"Stored beside the checkpoints: {_some(whole)}"
+    for file in [file for file in report["files"] if file["problem"]][:_SHOWN]:
+        yield f"Not stored: {file['path']}: {file['problem']}"
+    by_reason = defaultdict(list)
+    for file in report["leftOut"]:
+        by_reason[file["reason"]].append(file["path"])
+    for reason, paths in by_reason.items():
+        yield f"Left out: {_some(paths)}: {reason}"
+    if report["logs"]:
+        yield f"Logs, mirrored and not restored: {_some(report['logs'])}"
+    if report["resume"]:
+        yield f"A run would resume from: {report['resume']}"
     else:
-        lines.append("There is no complete checkpoint.")
-    if verdicts["caveat"]:
-        lines.append(f"Note: {verdicts['caveat']}.")
-    return lines
+        yield "There is no complete checkpoint."
+    if report["caveat"]:
+        yield f"Note: {report['caveat']}."
+
+
+def _checkpoint_lines(checkpoint: dict[str, Any], width: int) -> Iterator[str]:
+    verdict = "complete" if checkpoint["complete"] else "incomplete"
+    step = "" if checkpoint["step"] is None else f"step {checkpoint['step']}, "
+    files = f"{checkpoint['files']} file{'s' * (checkpoint['files'] != 1)}"
+    size = f"{checkpoint['bytes']:,} bytes"
+    yield f"  {checkpoint['name']:{width}}  {verdict:10}  {step}{files}, {size}"
+    yield from (f"      {problem}" for problem in checkpoint["problems"][:_SHOWN])
+    if checkpoint["needs"]:
+        yield f"      needs {_some(checkpoint['needs'])}"
+    if checkpoint["reason"] and checkpoint["complete"]:
+        fate = "kept, and restored too" if checkpoint["restored"] else "left out of a restore"
+        yield f"      {fate}: {checkpoint['reason']}"
 
 
 def _some(names: list[str]) -> str:

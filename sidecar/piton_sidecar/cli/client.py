@@ -2,10 +2,14 @@
 
 import signal
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from types import FrameType
 
-from piton.run import Entry, Journal, Writer
+from piton.errors import NotFoundError
+from piton.run import Checkpoint, Entry, Journal, Writer
+from piton.run.choice import matching, select
+from piton.run.journal import entry_key
+from piton.run.writer import LOCK_KEY
 from piton.store import Store, open_store
 from piton.transfer import Transfer
 from piton_sidecar.cli.exits import NoCheckpointError
@@ -13,10 +17,11 @@ from piton_sidecar.cli.options import storage_at
 from piton_sidecar.cli.workspace import local_holder
 from piton_sidecar.foreign import adoption_hint
 from piton_sidecar.runtime.control import Control, StoppedError
-from piton_sidecar.runtime.lease import Lease, probe
+from piton_sidecar.runtime.lease import PROBE_KEY, Lease, probe
 from piton_sidecar.runtime.signals import catch
 
 LEASE = 10.0
+_LEASES_TO_DEATH = 3
 
 
 class RunClient:
@@ -36,8 +41,21 @@ class RunClient:
             raise NoCheckpointError(f"there is no run at {self.store.url}{hint}")
         return entry
 
+    def select(self, entry: Entry, wanted: str) -> Checkpoint:
+        chosen = select(entry, wanted, self.store.url)
+        if (count := len(matching(entry, wanted))) > 1:
+            self.control.status.warn(
+                "SeveralMatches",
+                f"{count} checkpoints match {wanted!r}, and {chosen.id} is the newest of them; "
+                "for another, give its id or step from `piton ls`",
+            )
+        return chosen
+
     def hint(self) -> str:
         """What to add to the news that there is no checkpoint."""
+        entry = self.control.retry("store", self.journal.newest)
+        if entry and entry.unconfirmed:
+            return ", only an unconfirmed snapshot; `piton ls --all` shows it"
         hint = self.control.retry("store", lambda: adoption_hint(self.store))
         return hint and f", but {hint}"
 
@@ -46,7 +64,8 @@ class RunClient:
         """The run is left as it was found, finished or not, unless its newest has changed."""
         journal = probe(self.control, self.store, self.storage)
         holder = local_holder(what, LEASE)
-        lease = Lease(self.control, journal, holder, wait_for_live_holder=False)
+        dead = self.control.retry("store", self._long_dead_holder)
+        lease = Lease(self.control, journal, holder, dead_token=dead, wait_for_live_holder=False)
         before = lease.previous
         try:
             yield lease.writer
@@ -60,6 +79,21 @@ class RunClient:
         transfer = Transfer(self.store)
         self.control.on_abort(transfer.cancel)
         return transfer
+
+    def last_heard(self, entry: Entry) -> float:
+        """When the lock's holder last wrote, by the store's clock."""
+        times = [self.store.stat(entry_key(entry.sequence)).modified]
+        with suppress(NotFoundError):
+            times.append(self.store.stat(LOCK_KEY).modified)
+        return max(times)
+
+    def _long_dead_holder(self) -> str | None:
+        """Both times are the store's own. A wrong guess is safe, since the journal fences."""
+        if (entry := self.journal.newest()) is None or entry.state != "held":
+            return None
+        self.store.put(PROBE_KEY, b"")
+        silence = self.store.stat(PROBE_KEY).modified - self.last_heard(entry)
+        return entry.holder.token if silence > _LEASES_TO_DEATH * entry.holder.lease + 1 else None
 
     def _stop(self, number: int, _frame: FrameType | None) -> None:
         signal.signal(number, signal.SIG_DFL)

@@ -1,6 +1,7 @@
 """Exit statuses. They follow sysexits.h, to stay clear of those that trainers use."""
 
 from piton.errors import PitonError, StoreError
+from piton_sidecar import interrupts
 
 USAGE = 2
 DAMAGED = 65
@@ -9,7 +10,7 @@ STORE = 69
 DISK = 74
 LOCK = 75
 NODE = 76
-STOPPED = 130
+STOPPED = interrupts.STOPPED
 
 _BY_REASON = {
     "InvalidConfig": USAGE,

@@ -73,12 +73,22 @@ def read_rules(path: Path) -> object:
 
 
 def override(spec: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]:
-    """A flag replaces one field of a section, such as all of `checkpoints.layout`."""
+    """A flag replaces one field of a section, such as all of `checkpoints.keep`."""
     merged = dict(spec)
     for key, value in flags.items():
         old = spec.get(key)
         merged[key] = old | value if isinstance(old, dict) and isinstance(value, dict) else value
+    old, new = (_layout(each) for each in (spec, flags))
+    if old and new:  # A preset and rules exclude each other, and globs go with either.
+        replaced = {"preset", "rules"} if new.keys() & {"preset", "rules"} else set()
+        merged["checkpoints"]["layout"] = {k: v for k, v in old.items() if k not in replaced} | new
     return merged
+
+
+def _layout(spec: dict[str, Any]) -> dict[str, Any] | None:
+    section = spec.get("checkpoints")
+    layout = section.get("layout") if isinstance(section, dict) else None
+    return layout if isinstance(layout, dict) else None
 
 
 def _documents(path: Path) -> list[Any]:

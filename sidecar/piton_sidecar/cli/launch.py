@@ -16,12 +16,15 @@ from piton_sidecar.cli.workspace import (
     occupy,
     refuse_store_inside,
     refuse_url,
+    warn_of_a_new_parent,
     work_dir_for,
 )
-from piton_sidecar.roles import make_role
+from piton_sidecar.disk.space import explaining_a_full_disk
 from piton_sidecar.runtime.child import Supervisor, environment
 from piton_sidecar.runtime.control import Control
-from piton_sidecar.runtime.node_config import NodeConfig, Role
+from piton_sidecar.runtime.lifecycle import Role
+from piton_sidecar.runtime.node_config import NodeConfig
+from piton_sidecar.runtime.roles import make_role
 
 DEFAULT_PATIENCE = 60.0
 
@@ -82,37 +85,28 @@ def launch(
     for path in paths:
         refuse_store_inside(job.storage.url, path)
     rank, following = place.rank or 0, job.role == "Follower"
+    if not following:
+        warn_of_a_new_parent(job.storage.url)
     work_dir = work_dir_for(Path(paths[0])) / f"node-{rank}"
     holder = local_holder("run", lease).model_copy(
         update={"job": place.job, "attempt": place.attempt, "attempt_number": place.attempt_number}
     )
-    with occupy(work_dir, holder) as dead_token:
+    full_disk = explaining_a_full_disk([*map(Path, paths)], work_dir)
+    with full_disk, occupy(work_dir, holder) as dead_token:
         state_dir = Path(paths[0]) if following and job.checkpoints else work_dir / "state"
         config = NodeConfig(job, holder, work_dir, state_dir, rank=rank, dead_token=dead_token)
         variables = environment(config)
         if job.nodes > 1 and not following:
             variables |= {"PET_NNODES": str(job.nodes), "PET_NODE_RANK": str(rank)}
         control = Control(patience=patience)
-        shown = _Shown(role(config, control), control, has_command=bool(command))
-        return Supervisor(shown, control).run(command, variables)
-
-
-class _Shown:
-    """A role with its progress on show, except while the command has the terminal."""
-
-    def __init__(self, role: Role, control: Control, *, has_command: bool) -> None:
-        self.store = role.store
-        self._role = role
-        self._verb = "storing" if has_command else "receiving"
-        self._terminal_is_free = lambda: not (has_command and control.trainer_running)
-
-    def start(self) -> None:
-        with progress.shown("preparing"):
-            self._role.start()
-
-    def run(self) -> None:
-        with progress.shown(self._verb, when=self._terminal_is_free):
-            self._role.run()
-
-    def close(self) -> None:
-        self._role.close()
+        verb = "storing" if command else "receiving"
+        # The progress is shown only while the command does not have the terminal.
+        supervisor = Supervisor(
+            role(config, control),
+            control,
+            while_starting=progress.shown("preparing"),
+            while_running=progress.shown(
+                verb, when=lambda: not (command and control.trainer_running)
+            ),
+        )
+        return supervisor.run(command, variables)

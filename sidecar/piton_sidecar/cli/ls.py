@@ -7,6 +7,7 @@ import click
 
 from piton.config import Best
 from piton.run import Checkpoint
+from piton.run.choice import preferred
 from piton.run.retention import ranked
 from piton_sidecar.cli import options, output
 from piton_sidecar.cli.client import RunClient
@@ -20,9 +21,14 @@ _PLOT_WIDTH = 60
 @options.url
 @options.metric
 @options.mode
+@click.option("--all", "everything", is_flag=True, help="Add the unconfirmed snapshot, if any.")
 @options.as_json
 def command(
-    url: str, metric: str | None, mode: Literal["min", "max"] | None, as_json: bool
+    url: str,
+    metric: str | None,
+    mode: Literal["min", "max"] | None,
+    everything: bool,
+    as_json: bool,
 ) -> None:
     """List a run's checkpoints, oldest first.
 
@@ -34,21 +40,31 @@ def command(
     client = RunClient(url)
     entry = client.control.retry("store", client.journal.newest)
     checkpoints = entry.checkpoints if entry else ()
+    unconfirmed = [entry.unconfirmed] if everything and entry and entry.unconfirmed else []
     if as_json:
-        output.echo_json([output.describe(each, client.store.url) for each in checkpoints])
-    elif checkpoints:
-        output.echo(*table(checkpoints, output.criterion(checkpoints, metric, mode)))
+        described = [
+            output.describe(each, client.store.url) for each in (*checkpoints, *unconfirmed)
+        ]
+        if unconfirmed:
+            described[-1]["passedOver"] = "unconfirmed"
+        output.echo_json(described)
+    elif checkpoints or unconfirmed:
+        output.echo(*table(checkpoints, output.criterion(checkpoints, metric, mode), unconfirmed))
     else:
         click.echo(inert(f"{client.store.url} has no checkpoint{client.hint()}"), err=True)
 
 
-def table(checkpoints: Sequence[Checkpoint], best: Best | None) -> list[str]:
+def table(
+    checkpoints: Sequence[Checkpoint], best: Best | None, unconfirmed: Sequence[Checkpoint] = ()
+) -> list[str]:
     """Never wrapped or cut: ids are for copying."""
     winner = ranked(checkpoints, best)[0] if best else None
     rows = [["NAME", "STEP", best.metric if best else "", "SIZE", "AGE", "ID", ""]]
-    for each in checkpoints:
+    newest = preferred(checkpoints)[:1]
+    for each in (*checkpoints, *unconfirmed):
         value = each.metrics.get(best.metric) if best else None
-        marks = ["newest"] * (each is checkpoints[-1]) + ["best"] * (each is winner)
+        marks = ["newest"] * (each in newest) + ["best"] * (each is winner)
+        marks += ["unconfirmed"] if each in unconfirmed else filter(None, [each.passed_over])
         step = "-" if each.step is None else str(each.step)
         shown = f"{value:.6g}" if value is not None else "-" if best else ""
         size, age = output.size(each.bytes), output.age(each.time)

@@ -60,14 +60,23 @@ store = together(
 )
 url = together(click.argument("url", shell_complete=directories), store)
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-layout = click.option(
-    "--layout",
-    type=click.Choice(get_args(Preset)),
-    metavar="NAME",
-    help="A preset, such as huggingface. [auto]",
-)
-marker = click.option(
-    "--marker", metavar="GLOB", help="The file that each save writes last, such as DONE."
+layout = together(  # For `layout_settings`.
+    click.option(
+        "--layout",
+        type=click.Choice(get_args(Preset)),
+        metavar="NAME",
+        help="A preset, such as huggingface. [auto]",
+    ),
+    click.option(
+        "--marker", metavar="GLOB", help="The file that each save writes last, such as DONE."
+    ),
+    click.option("--ignore", multiple=True, metavar="GLOB", help="Never store these. Repeatable."),
+    click.option(
+        "--log-files",
+        multiple=True,
+        metavar="GLOB",
+        help="Mirror these as they grow, and never restore them. Repeatable.",
+    ),
 )
 unfenced = click.option(
     "--allow-unfenced", is_flag=True, default=None, help="Accept a store without put-if-absent."
@@ -106,10 +115,12 @@ def keep_settings(
     return given({"last": keep_last, "everySteps": keep_every_steps, "best": best}) or None
 
 
-def layout_settings(layout: str | None, marker: str | None) -> dict[str, Any] | None:
-    if marker and layout not in (None, "auto"):
+def layout_settings(flags: dict[str, Any]) -> dict[str, Any] | None:
+    preset, marker = flags["layout"], flags["marker"]
+    if marker and preset not in (None, "auto"):
         raise ConfigError("--layout and --marker exclude each other; a preset has its own marker")
-    return given({"preset": layout, "rules": {"marker": marker}}) or None
+    globs = {"ignore": [*flags["ignore"]] or None, "logFiles": [*flags["log_files"]] or None}
+    return given({"preset": preset, "rules": {"marker": marker}, **globs}) or None
 
 
 def given(settings: dict[str, Any]) -> dict[str, Any]:

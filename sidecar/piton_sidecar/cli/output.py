@@ -25,7 +25,10 @@ def echo_json(value: object) -> None:
 
 
 def describe(checkpoint: Checkpoint, run_url: str) -> dict[str, Any]:
-    fields = checkpoint.model_dump(mode="json", exclude={"manifest", "needs"})
+    fields = checkpoint.model_dump(
+        mode="json", include={"id", "name", "step", "metrics", "bytes", "time"}
+    )
+    fields |= {"passedOver": checkpoint.passed_over} if checkpoint.passed_over else {}
     return fields | {"url": f"{run_url}/checkpoints/{checkpoint.id}"}
 
 

@@ -6,7 +6,8 @@ import click
 
 from piton.config import Keep
 from piton.errors import ConfigError
-from piton.run import Entry, garbage
+from piton.run import Catalog, Entry, garbage
+from piton.run.names import id_in
 from piton.run.retention import blind_spot, retained
 from piton_sidecar.cli import options, output
 from piton_sidecar.cli.client import RunClient
@@ -39,14 +40,16 @@ def command(
     if dry_run:
         # A holder's own ids may be uploads in progress.
         epoch = entry.epoch + (entry.state != "held")
-        orphans = retry("store", lambda: garbage.orphans(client.store, entry, below_epoch=epoch))
+        catalog = Catalog(client.store)
+        keys = retry("store", lambda: garbage.orphans(catalog, entry, below_epoch=epoch))
     else:
         with client.locked("prune") as writer:
             entry = writer.entry
+            keys = retry("store", writer.delete_orphans)
             retry("store", lambda: writer.commit(entry.checkpoints, keep=keep))
-            retry("store", writer.find_orphans)
-            orphans = set(retry("store", writer.collect_garbage)) - entry.ids()
-    _report(entry, keep, sorted(orphans), client.store.url, dry_run=dry_run, as_json=as_json)
+            retry("store", writer.collect_garbage)
+    orphans = sorted(set(map(id_in, keys)))
+    _report(entry, keep, orphans, client.store.url, dry_run=dry_run, as_json=as_json)
 
 
 def _report(
@@ -59,6 +62,6 @@ def _report(
         output.echo_json({"dryRun": dry_run, "checkpoints": described, "orphans": orphans})
         return
     verb = "would delete" if dry_run else "deleted"
-    lines = [f"{verb} {each.name} ({output.size(each.bytes)})" for each in dropped]
+    lines = [f"{verb} {each.title} ({output.size(each.bytes)})" for each in dropped]
     lines += [f"{verb} the unfinished upload {each}" for each in orphans]
     output.echo(*lines or ["nothing to delete"])

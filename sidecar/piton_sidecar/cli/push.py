@@ -7,23 +7,22 @@ from typing import Any
 
 import click
 
-from piton.config import Checkpoints, Layout, Logs
-from piton.errors import DiskError
-from piton.run import Checkpoint
-from piton_sidecar.checkpoints.committer import Committer
-from piton_sidecar.checkpoints.ledger import Ledger
-from piton_sidecar.checkpoints.loose import unstored
-from piton_sidecar.checkpoints.observer import Observer
-from piton_sidecar.checkpoints.recognition import recognise
-from piton_sidecar.checkpoints.station import Station
+from piton.config import Checkpoints, Layout
+from piton.run import Checkpoint, Writer
 from piton_sidecar.cli import options, output, progress
 from piton_sidecar.cli.client import RunClient
 from piton_sidecar.cli.exits import NoCheckpointError
-from piton_sidecar.cli.workspace import refuse_store_inside
-from piton_sidecar.mirror import Mirror
+from piton_sidecar.cli.workspace import refuse_store_inside, warn_of_a_new_parent
+from piton_sidecar.commit.committer import Committer
+from piton_sidecar.commit.directory import WatchedDirectory
+from piton_sidecar.commit.recognition import recognise
+from piton_sidecar.commit.volume import VolumeState
+from piton_sidecar.group.coordinator import Coordinator
+from piton_sidecar.layouts.timeline import Timeline
 from piton_sidecar.runtime.control import StoppedError
+from piton_sidecar.runtime.mirrors import mirror_of_logs_among_checkpoints
 
-flags = options.together(options.layout, options.marker, options.unfenced, options.as_json)
+flags = options.together(options.layout, options.unfenced, options.as_json)
 
 
 @click.command()
@@ -47,15 +46,9 @@ class Push:
     """Made from `flags`, so that a wrong one is refused before any work."""
 
     def __init__(
-        self,
-        url: str,
-        *,
-        layout: str | None,
-        marker: str | None,
-        allow_unfenced: bool | None,
-        as_json: bool,
+        self, url: str, *, allow_unfenced: bool | None, as_json: bool, **flags: Any
     ) -> None:
-        self._layout = options.validated(Layout, options.layout_settings(layout, marker) or {})
+        self._layout = options.validated(Layout, options.layout_settings(flags) or {})
         self._as_json = as_json
         self.client = RunClient(url, allow_unfenced=allow_unfenced)
 
@@ -64,15 +57,19 @@ class Push:
         url = self.client.store.url
         settings = options.validated(Checkpoints, {"path": str(root), "layout": self._layout})
         with tempfile.TemporaryDirectory(prefix="piton-") as work:
-            observer = Observer(root, settings, Ledger(Path(work, "ledger.json"), url))
-            observer.trainer = lambda: "unwatched"
-            units = observer.look().survey.units
-            if all(unit.problems for unit in units):
-                why = f" ({units[-1].name}: {units[-1].problems[0]})" if units else ""
+            directory = WatchedDirectory(root, Path(work), settings)
+            directory.trainer = lambda: "unwatched"
+            directory.restart(any_files=True)
+            if not (timeline := directory.look()).unstored():
+                why = "".join(
+                    f" ({each.title}: {each.why})" for each in timeline.unconfirmed()[-1:]
+                )
                 raise NoCheckpointError(
                     f"{source} has no complete checkpoint{why}; see `piton check`"
                 )
-            added = _commit(self.client, observer, Path(work))
+            warn_of_a_new_parent(url)
+            with self.client.locked(click.get_current_context().command.name or "push") as writer:
+                added = _commit(self.client, directory, writer)
         if self._as_json:
             output.echo_json([output.describe(each, url) for each in added])
         elif added:
@@ -81,42 +78,36 @@ class Push:
             click.echo(f"{url} already has these checkpoints", err=True)
 
 
-def _commit(client: RunClient, observer: Observer, work: Path) -> list[Checkpoint]:
+def _commit(client: RunClient, directory: WatchedDirectory, writer: Writer) -> list[Checkpoint]:
     control, transfer, total = client.control, client.transfer(), 0
-    what = click.get_current_context().command.name or "push"
-    with client.locked(what) as writer, progress.shown("storing", total=lambda: total):
-        before = writer.entry.ids()
-        control.retry("store", lambda: recognise(observer, transfer, writer.entry))
-        committer = Committer(control, Station(observer, transfer, work, control.status), writer)
-        view = observer.look()
-        total = sum(save.size for save in view.saves if not save.unit.problems)
-        total += sum(entry.size for entry in unstored(observer, view).values())
+    before = {each.id for each in writer.entry.checkpoints}
+    volume = VolumeState(directory.work_dir, client.store.url)
+    with progress.shown("storing", total=lambda: total):
+        control.retry("store", lambda: recognise(directory, writer, volume, by_content=transfer))
+        alone = Coordinator(control, writer, nodes=1)
+        committer = Committer(control, directory, transfer, writer, volume, alone)
+        tree = directory.look().tree
+        total = sum(stat.size for path, stat in tree.items() if not directory.index.has(path, stat))
         try:
             committer.drain(backfill=True)
         except StoppedError:
-            committer.uploader.drop_draft()
-            committer.collect_garbage()
+            committer.close()
             raise
-        view = observer.look()
-        logs = {path: view.tree[path] for path in view.survey.logs}
-        mirror = Mirror(
-            client.store,
-            Logs(path=str(observer.root)),
-            observer.root,
-            prefix="logs",
-            node="node-0",
-            origin=f"{writer.entry.generation}-checkpoints",
-            work_dir=work / "logs",
-        )
-        control.retry("logs", lambda: mirror.sync(logs, final=True))
-        for save in view.saves:
-            message = f"{save.name} is not stored: {save.unit.problems[0]}"
-            control.status.problem(save.name, "CheckpointIncomplete", message)
-        for path in unstored(observer, view):
-            message = f"{path} is not stored: it {observer.evidence.flaw(path)}"
-            control.status.problem(path, "FileIncomplete", message)
-        if committer.progress.unreadable:
-            raise DiskError(committer.progress.unreadable)
-        if view.saves and len(view.saves) == len(view.survey.units):
-            raise NoCheckpointError(f"{view.saves[-1].name} is unlike the run's whole checkpoints")
-        return [each for each in writer.entry.checkpoints if each.id not in before]
+        mirror = mirror_of_logs_among_checkpoints(client.store, directory, writer.entry.generation)
+        control.retry("logs", lambda: mirror.sync(directory.logs(), final=True))
+    _report_what_is_left(client, directory.timeline)
+    committer.close()
+    saves = directory.timeline.tracker.saves
+    if not any(save.stored and save.is_on(directory.timeline.tracker.directory) for save in saves):
+        raise NoCheckpointError(f"{saves[-1].title} is unlike the run's whole checkpoints")
+    return [each for each in writer.entry.checkpoints if each.id not in before]
+
+
+def _report_what_is_left(client: RunClient, timeline: Timeline) -> None:
+    status = client.control.status
+    for save in timeline.tracker.saves:
+        if not save.complete:
+            message = f"{save.title} is not stored: {save.why}"
+            status.problem(save.name, "CheckpointIncomplete", message)
+    for path, why in timeline.snapshot(timeline.head).flawed.items():
+        status.problem(path, "FileIncomplete", f"{path} is not stored: {why}")

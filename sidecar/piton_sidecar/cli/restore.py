@@ -2,31 +2,29 @@
 
 import os
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
 from typing import Literal
 
 import click
 
-from piton.config import Checkpoints
 from piton.errors import ConfigError, DamagedError
-from piton.run import Checkpoint, Entry, newest_whole
-from piton.run.restore import select
+from piton.run import Catalog, Checkpoint, Entry, newest_whole
+from piton.run.choice import preferred, select
 from piton.run.retention import ranked
-from piton_sidecar.checkpoints.ledger import Ledger
-from piton_sidecar.checkpoints.observer import Observer
-from piton_sidecar.checkpoints.restorer import Restorer
-from piton_sidecar.checkpoints.station import Station
 from piton_sidecar.cli import options, output, progress
 from piton_sidecar.cli.client import RunClient
 from piton_sidecar.cli.exits import NoCheckpointError
 from piton_sidecar.cli.workspace import refuse_store_inside, scratch_beside
+from piton_sidecar.disk.space import explaining_a_full_disk
+from piton_sidecar.restore.executor import RestoreExecutor
 
 
 @click.command()
 @options.url
 @click.argument("directory", metavar="DIR", type=click.Path(file_okay=False))
-@click.option("--checkpoint", "wanted", metavar="NAME|ID|best", help="Another than the newest.")
+@click.option(
+    "--checkpoint", "wanted", metavar="NAME|ID|STEP|best", help="Another than the newest."
+)
 @options.metric
 @options.mode
 @options.as_json
@@ -40,8 +38,8 @@ def command(
 ) -> None:
     """Download the newest whole checkpoint.
 
-    The files outside checkpoints come too. Every byte is verified. What DIR already has is not
-    downloaded, and what is in the way is moved aside, not deleted.
+    DIR becomes what the trainer's directory was after that save. Every byte is verified. What DIR
+    already has is not downloaded, and what is in the way is moved aside, not deleted.
 
     \b
     Examples:
@@ -53,19 +51,19 @@ def command(
     refuse_store_inside(url, directory)
     client = RunClient(url)
     entry = client.newest()
-    if not (entry.checkpoints or entry.files):
+    if not (entry.checkpoints or entry.files or (wanted and entry.unconfirmed)):
         raise NoCheckpointError(f"{client.store.url} has no checkpoint yet{client.hint()}")
     if wanted == "best" and not any(each.name == "best" for each in entry.checkpoints):
         wanted = _best(entry, metric, mode).id
     elif wanted:
-        select(entry, wanted, client.store.url)
+        client.select(entry, wanted)
     root = Path(os.path.abspath(directory))
-    with scratch_beside(root) as work:
+    with scratch_beside(root) as work, explaining_a_full_disk([root], work):
         chosen, damage = _restore(client, root, work, wanted)
     if as_json:
         output.echo_json(chosen and output.describe(chosen, client.store.url))
     else:
-        what = f"{chosen.name} ({output.size(chosen.bytes)})" if chosen else "the run's files"
+        what = f"{chosen.title} ({output.size(chosen.bytes)})" if chosen else "the run's files"
         output.echo(f"restored {what} to {directory}")
     if damage:
         raise DamagedError(f"{len(damage)} of the files outside the checkpoint are damaged")
@@ -82,19 +80,21 @@ def _restore(
     client: RunClient, root: Path, work: Path, wanted: str | None
 ) -> tuple[Checkpoint | None, list[str]]:
     control, transfer = client.control, client.transfer()
-    ledger = Ledger(work / "ledger.json", client.store.url)
+    catalog, restorer = Catalog(client.store), RestoreExecutor(root, work, control.status)
 
     def choices(entry: Entry) -> Sequence[Checkpoint]:
-        return [select(entry, wanted, client.store.url)] if wanted else entry.checkpoints
+        return [select(entry, wanted, client.store.url)] if wanted else preferred(entry.checkpoints)
 
-    def warn(message: str) -> None:
-        control.status.warn("CheckpointDamaged", message)
+    def fetch(entry: Entry, checkpoint: Checkpoint | None) -> Checkpoint | None:
+        return restorer.stage(transfer, catalog, entry, checkpoint)
 
-    observer = Observer(root, Checkpoints(path=str(root)), ledger)
-    restorer = Restorer(Station(observer, transfer, work, control.status))
-    fetch = partial(restorer.stage, transfer)
+    def stage() -> Checkpoint | None:
+        def warn(_: Checkpoint, message: str) -> None:
+            control.status.warn("CheckpointDamaged", message)
+
+        return newest_whole(client.journal, fetch, warn, choices) or fetch(client.newest(), None)
+
     with progress.shown("restoring"):
-        chosen = control.retry("store", lambda: newest_whole(client.journal, fetch, warn, choices))
-        control.retry("store", lambda: restorer.stage_loose(client.journal))
-    restorer.install(ledger, own_run=True)
-    return chosen, restorer.damaged_loose
+        chosen = control.retry("store", stage)
+    restorer.install()
+    return chosen, restorer.damaged_side_files

@@ -2,14 +2,14 @@
 
 import click
 
-from piton.run.restore import select
+from piton.run.choice import select
 from piton_sidecar.cli import options, output
 from piton_sidecar.cli.client import RunClient
 
 
 @click.command()
 @options.url
-@click.argument("wanted", metavar="NAME|ID")
+@click.argument("wanted", metavar="NAME|ID|STEP")
 @options.unfenced
 @options.as_json
 def command(url: str, wanted: str, allow_unfenced: bool | None, as_json: bool) -> None:
@@ -22,11 +22,11 @@ def command(url: str, wanted: str, allow_unfenced: bool | None, as_json: bool) -
       piton rollback s3://training/gpt checkpoint-4000
     """
     client = RunClient(url, allow_unfenced=allow_unfenced)
-    select(client.newest(), wanted, client.store.url)
+    client.select(client.newest(), wanted)
     with client.locked("rollback") as writer:
         target = select(writer.entry, wanted, client.store.url)
         client.control.retry("store", lambda: writer.roll_back(target))
     if as_json:
         output.echo_json(output.describe(target, client.store.url))
     else:
-        output.echo(f"the run now resumes from {target.name} ({target.id})")
+        output.echo(f"the run now resumes from {target.title} ({target.id})")

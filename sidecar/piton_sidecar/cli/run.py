@@ -26,7 +26,6 @@ _VARIABLE = re.compile(r"\$[({]?[A-Za-z_]\w*[)}]?")
 )
 @options.directory("--checkpoints", "Where the command saves checkpoints.")
 @options.layout
-@options.marker
 @options.keep
 @options.mirrored
 @click.option("--init-from", metavar="URL", help="Start from that run while this one is empty.")
@@ -49,6 +48,9 @@ _VARIABLE = re.compile(r"\$[({]?[A-Za-z_]\w*[)}]?")
 @click.option("--nodes", type=options.POSITIVE, metavar="N", help="Nodes that train together.")
 @click.option("--node-rank", type=click.IntRange(min=0), metavar="R", help="This node, from 0.")
 @click.option("--attempt", metavar="ID", help="The same on all nodes, and new for each launch.")
+@click.option(
+    "--shared", is_flag=True, default=None, help="All nodes see one checkpoint directory."
+)
 @click.option(
     "-f",
     "--file",
@@ -95,9 +97,10 @@ def _spec(flags: dict[str, Any]) -> dict[str, Any]:
             | options.store_settings(),
             "checkpoints": {
                 "path": flags["checkpoints"],
-                "layout": options.layout_settings(flags["layout"], flags["marker"]),
+                "layout": options.layout_settings(flags),
                 "keep": options.keep_settings(*(flags[name] for name in names)),
                 "initFrom": {"url": flags["init_from"]},
+                "shared": flags["shared"],
             },
             "samples": {"path": flags["samples"]},
             "logs": {"path": flags["logs"]},

@@ -1,14 +1,10 @@
 """`piton status`."""
 
-from contextlib import suppress
 from datetime import UTC, datetime
 
 import click
 
-from piton.errors import NotFoundError
-from piton.run import Entry
-from piton.run.journal import entry_key
-from piton.run.writer import LOCK_KEY
+from piton.run.choice import current
 from piton.store import Store
 from piton_sidecar.cli import options, output
 from piton_sidecar.cli.client import RunClient
@@ -26,9 +22,11 @@ def command(url: str, as_json: bool) -> None:
     """
     client = RunClient(url)
     store, entry = client.store, client.newest()
-    heard = client.control.retry("store", lambda: _last_heard(store, entry))
-    newest, held = entry.newest, entry.state == "held"
-    size = sum(each.bytes for each in entry.checkpoints)
+    heard = datetime.fromtimestamp(
+        client.control.retry("store", lambda: client.last_heard(entry)), UTC
+    )
+    stored = client.control.retry("store", lambda: _stored_bytes(store))
+    newest, held = current(entry), entry.state == "held"
     if as_json:
         output.echo_json(
             {
@@ -39,7 +37,7 @@ def command(url: str, as_json: bool) -> None:
                 "leaseSeconds": entry.holder.lease,
                 "nodes": entry.group.nodes if entry.group else 1,
                 "checkpoints": len(entry.checkpoints),
-                "bytes": size,
+                "bytes": stored,
                 "newest": newest and output.describe(newest, store.url),
             }
         )
@@ -49,18 +47,15 @@ def command(url: str, as_json: bool) -> None:
     if held:
         silent = (datetime.now(UTC) - heard).total_seconds() > entry.holder.lease
         lock = f"held by {entry.holder.name}, last heard {ago}{'; it seems dead' * silent}"
-    last = f"{newest.name}, {output.age(newest.time)} ago" if newest else "none"
+    last = f"{newest.title}, {output.age(newest.time)} ago" if newest else "none"
     output.echo(
         f"Run:          {store.url}",
         f"Lock:         {lock}",
         f"Last commit:  {last}",
-        f"Checkpoints:  {len(entry.checkpoints)}, {output.size(size)}",
+        f"Checkpoints:  {len(entry.checkpoints)}, {output.size(stored)}",
     )
 
 
-def _last_heard(store: Store, entry: Entry) -> datetime:
-    """By the store's clock. It informs a person; no takeover depends on it."""
-    times = [store.stat(entry_key(entry.sequence)).modified]
-    with suppress(NotFoundError):
-        times.append(store.stat(LOCK_KEY).modified)
-    return datetime.fromtimestamp(max(times), UTC)
+def _stored_bytes(store: Store) -> int:
+    """Of the checkpoints and their side files. An object that several share counts once."""
+    return sum(info.size for area in ("checkpoints/", "files/") for info in store.list(area))

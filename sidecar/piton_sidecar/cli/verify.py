@@ -5,7 +5,7 @@ from functools import partial
 import click
 
 from piton.errors import DamagedError, NotFoundError
-from piton.run import Checkpoint, LooseFiles, load_files
+from piton.run import Catalog, Checkpoint, SideFiles
 from piton.run.restore import verify_files
 from piton.transfer import Transfer
 from piton_sidecar.cli import options, output, progress
@@ -27,16 +27,17 @@ def command(url: str, as_json: bool) -> None:
     client = RunClient(url)
     entry = client.newest()
     total, results = sum(each.bytes for each in entry.checkpoints), []
-    owners: list[Checkpoint | LooseFiles] = [*entry.checkpoints, *filter(None, [entry.files])]
-    transfer = client.transfer()
+    transfer, catalog, verified = client.transfer(), Catalog(client.store), set[str]()
     with progress.shown("verifying", total=lambda: total):
-        for owner in owners:
-            damage = client.control.retry("store", partial(_damage, transfer, owner))
+        for snapshot in reversed(entry.snapshots()):
+            check = partial(_damage, transfer, catalog, snapshot, verified)
+            damage = client.control.retry("store", check)
             state = "damaged" if damage else "whole"
-            if damage and not _ids(owner) <= client.newest().ids():
+            if damage and all(s.manifest != snapshot.manifest for s in client.newest().snapshots()):
                 state, damage = "pruned", None
-            name = owner.name if isinstance(owner, Checkpoint) else "files outside checkpoints"
-            owner_id = owner.id if isinstance(owner, Checkpoint) else None
+            owner_id, name = None, "files outside checkpoints"
+            if isinstance(snapshot, Checkpoint):
+                owner_id, name = snapshot.id, snapshot.name
             results.append({"id": owner_id, "name": name, "state": state, "damage": damage})
     if as_json:
         output.echo_json(results)
@@ -44,16 +45,21 @@ def command(url: str, as_json: bool) -> None:
         for each in results:
             output.echo(f"{each['state']:8} {each['name']}  {each['damage'] or ''}".rstrip())
     if damaged := sum(each["state"] == "damaged" for each in results):
-        raise DamagedError(f"{damaged} of {len(results)} are damaged; a restore passes over them")
+        raise DamagedError(
+            f"{damaged} of {len(results)} are damaged; a restore passes over a damaged save, "
+            "and leaves out a damaged side file"
+        )
 
 
-def _ids(owner: Checkpoint | LooseFiles) -> set[str]:
-    return {owner.id} if isinstance(owner, Checkpoint) else set(owner.ids)
-
-
-def _damage(transfer: Transfer, owner: Checkpoint | LooseFiles) -> str | None:
+def _damage(
+    transfer: Transfer, catalog: Catalog, snapshot: Checkpoint | SideFiles, verified: set[str]
+) -> str | None:
+    """An object that several snapshots share is read once."""
     try:
-        verify_files(transfer, load_files(transfer.store, owner))
+        listing = catalog.listing(snapshot)
+        files = {file.key: file for file in listing.records() if file.key not in verified}
+        verify_files(transfer, list(files.values()))
     except (NotFoundError, DamagedError) as error:
         return str(error)
-    return None
+    verified.update(files)
+    return listing.damage

@@ -32,6 +32,12 @@ def refuse_store_inside(url: str, directory: str) -> None:
         raise ConfigError(f"the store {url} and {directory} are nested; keep them apart")
 
 
+def warn_of_a_new_parent(url: str) -> None:
+    """A mistyped or unmounted path would otherwise look like a new run."""
+    if not url.startswith("s3://") and not (parent := Path(url).absolute().parent).exists():
+        log.warning("%s does not exist, so this is a new run; if it should, check the path", parent)
+
+
 def work_dir_for(directory: Path) -> Path:
     """On the same mount, and outside the directory unless there is no other place."""
     if directory.exists() and not directory.is_dir():

@@ -24,15 +24,16 @@ class FileStat(NamedTuple):
     inode: int = 0
     ctime_ns: int = 0
     target: str | None = None
+    links: int = 1
     node: int = 0
     """The rank whose disk has it, in a tree that unites several nodes."""
 
     @property
     def version(self) -> tuple[object, ...]:
-        """Differs after a write. Leaves out ctime, which hard links move too."""
+        """Differs after a write. Leaves out the mode, and ctime, which hard links move too."""
         if self.kind == "dir":
             return (self.kind,)
-        return (self.kind, self.size, self.mtime_ns, self.mode, self.inode, self.target)
+        return (self.kind, self.size, self.mtime_ns, self.inode, self.target)
 
 
 Tree = dict[str, FileStat]
@@ -56,7 +57,7 @@ def describe(path: str | Path) -> FileStat | None:
         return None
     facts = (found.st_mtime_ns, found.st_mode & 0o777, found.st_ino, found.st_ctime_ns)
     if stat.S_ISREG(found.st_mode):
-        return FileStat("file", found.st_size, *facts)
+        return FileStat("file", found.st_size, *facts, None, found.st_nlink)
     if stat.S_ISDIR(found.st_mode):
         return FileStat("dir", 0, *facts)
     return None if target is None else FileStat("link", 0, *facts, target)

@@ -40,6 +40,8 @@ class Watcher:
     def __init__(self, root: Path, *, events: bool = True) -> None:
         self.root = root
         self._tree: Tree = {}
+        self.order: dict[str, int] = {}
+        """The order in which the last listing's news were written, as far as events tell it."""
         self._folders: dict[int, str] = {}
         self._scan_due = 0.0
         self._work_seconds = 0.0
@@ -54,10 +56,12 @@ class Watcher:
         """The same object as last time if nothing was written, closed or removed."""
         started = time.monotonic()
         events = self._inotify.read(timeout=0) if self._inotify else []
+        paths = [self._folders.get(event.wd, "") + event.name for event in events if event.name]
+        self.order = {path: index for index, path in enumerate(paths)}
         if fresh or started >= self._scan_due or any(e.mask & _NEEDS_A_SCAN for e in events):
             self._scan(keep_if_equal=not events)
         elif events:
-            self._refresh({self._folders.get(e.wd, "") + e.name for e in events if e.name})
+            self._refresh(set(paths))
         self._work_seconds = time.monotonic() - started
         return self._tree
 

@@ -12,9 +12,9 @@ from pathlib import Path
 import xxhash
 
 from piton.errors import ConfigError, DiskError
-from piton.run import Checkpoint, FileRecord, fetch_files, load_files
+from piton.run import Catalog, Checkpoint, FileRecord, fetch_files
 from piton.run.names import unescape
-from piton.run.restore import set_attributes
+from piton.run.restore import link_or_copy, set_attributes
 from piton.store import Store
 from piton.transfer import Content, Transfer
 from piton_sidecar.follow.selection import folder_of, select
@@ -29,7 +29,7 @@ class CheckpointCache:
     def __init__(
         self, store: Store, directory: Path, include: Sequence[str], *, share: bool = False
     ) -> None:
-        self._store = store
+        self._catalog = Catalog(store)
         self._transfer = Transfer(store)
         self._include = include
         self._share = share
@@ -58,7 +58,7 @@ class CheckpointCache:
         """Make it current, with every byte verified. False if it was already."""
         if checkpoint.manifest == self._installed:
             return False
-        everything = load_files(self._store, checkpoint)
+        everything = self._catalog.exported(checkpoint)
         files = [_accessible(file) for file in select(everything, self._include)]
         if not files:
             some = ", ".join([file.path for file in everything if file.kind != "dir"][:5])
@@ -117,10 +117,7 @@ class CheckpointCache:
         if source and not source.is_symlink() and self._transfer.matches(source, file.content):
             path = staging / file.path
             path.parent.mkdir(parents=True, exist_ok=True)
-            try:
-                os.link(source, path)
-            except OSError:
-                shutil.copyfile(source, path)
+            link_or_copy(source, path)
             return True
         return False
 

@@ -8,8 +8,9 @@ from piton_sidecar.follow.cache import CheckpointCache
 from piton_sidecar.follow.tracker import POLL_SECONDS, Tracker
 from piton_sidecar.inputs import fetch_inputs
 from piton_sidecar.runtime.control import Control
+from piton_sidecar.runtime.lifecycle import Role
 from piton_sidecar.runtime.mirrors import Mirrors
-from piton_sidecar.runtime.node_config import NodeConfig
+from piton_sidecar.runtime.node_config import NodeConfig, Session
 from piton_sidecar.runtime.state_dir import Waiters, tell_resume
 from piton_sidecar.runtime.workers import Worker
 
@@ -50,47 +51,47 @@ class Following(Worker):
         self._scope.cancel()
 
 
-class Follower:
-    """A Role. `current` and the markers are in the config's state directory."""
+class Follower(Role):
+    """`current` and the markers are in the config's state directory."""
 
     def __init__(
         self, config: NodeConfig, control: Control, *, linger: float = LINGER_SECONDS
     ) -> None:
         self.store = open_store(config.job.storage)
         self._config = config
-        self._control = control
+        self.control = control
         self._linger = linger
         self._cache: CheckpointCache | None = None
         self._following: Following | None = None
         self._mirrors: list[Worker] = []
+        self._waiters = Waiters(config.state_dir, self._mirrors)
+        self._news = threading.Event()
+        control.on_news(self._news.set)
 
-    def start(self) -> None:
+    def prepare(self) -> None:
         scope = Scope()
-        self._control.on_abort(scope.cancel)
+        self.control.on_abort(scope.cancel)
         try:
             with scope.active():
                 self._start()
         except CancelledError:
-            self._control.check()
+            self.control.check()
             raise
 
-    def run(self) -> None:
-        control, news = self._control, threading.Event()
-        control.on_news(news.set)
-        waiters = Waiters(self._config.state_dir, self._mirrors)
-        while control.trainer_running:
-            control.check()
-            if waiters.take():
-                waiters.answer()
-            news.wait(_WAITERS_SECONDS)
-            news.clear()
-        control.status.update(phase="Flushing")
+    def tick(self) -> None:
+        self.control.check()
+        if self._waiters.take():
+            self._waiters.answer()
+        self._news.wait(_WAITERS_SECONDS)
+        self._news.clear()
+
+    def flush(self) -> None:
         if self._following:
             self._following.stop()
         for worker in self._mirrors:
             worker.finish()
-        control.status.resolve(Following.topic)
-        control.status.update(phase="Stored")
+        self.control.status.resolve(Following.topic)
+        self.control.enter("Stored")
 
     def close(self) -> None:
         for worker in self._mirrors:
@@ -101,7 +102,7 @@ class Follower:
             self._cache.close()
 
     def _start(self) -> None:
-        config, control, job = self._config, self._control, self._config.job
+        config, control, job = self._config, self.control, self._config.job
         control.status.update(node_rank=config.rank, writer="absent")
         config.make_directories()
         include = job.checkpoints.include if job.checkpoints else []
@@ -114,17 +115,16 @@ class Follower:
             tell_resume(config.state_dir, "fresh")
         tracker = Tracker(self.store, self._cache, config.state_dir, control.status)
         self._following = Following(control, tracker, self._linger)
-        control.status.update(phase="Restoring")
+        control.enter("Restoring")
         self._await_first_checkpoint(tracker, self._following)
-        config.save_session("follower", started=True)
+        config.save_session(Session("follower", started=True))
         mirrors = Mirrors(config, control, self.store, origin=config.holder.token[:8])
-        self._mirrors = mirrors.of_directories()
+        self._mirrors += mirrors.of_directories()
         for worker in (self._following, *self._mirrors):
             worker.start()
-        control.status.update(phase="Running")
 
     def _await_first_checkpoint(self, tracker: Tracker, following: Following) -> None:
-        control = self._control
+        control = self.control
         while True:
             delay = control.retry("store", following.poll)
             if tracker.current or tracker.finished_at is not None:

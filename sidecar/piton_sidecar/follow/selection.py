@@ -17,7 +17,7 @@ def select(files: Sequence[FileRecord], include: Sequence[str]) -> list[FileReco
     """The files that match, and whatever their links lead to."""
     if not include:
         return list(files)
-    globs = [posixpath.normpath(glob).strip("/").replace("**/", "*") for glob in include]
+    globs = [each for glob in include for each in _spellings(posixpath.normpath(glob).strip("/"))]
     chosen = {file.path for file in files if file.kind != "dir" and _matches(file.path, globs)}
     links = [file for file in files if file.target and file.path in chosen]
     while links:
@@ -30,6 +30,13 @@ def select(files: Sequence[FileRecord], include: Sequence[str]) -> list[FileReco
         links += (file for file in reached if file.target)
     chosen.update(parent for path in list(chosen) for parent in parents(path))
     return [file for file in files if file.path in chosen]
+
+
+def _spellings(glob: str) -> list[str]:
+    """`**/` stands for no folder, or for any number of whole ones."""
+    before, found, after = glob.partition("**/")
+    rests = _spellings(after) if found and after.count("**/") < 8 else [after]
+    return [before + gap + rest for rest in rests for gap in ("", "*/")] if found else [glob]
 
 
 def _matches(path: str, globs: Sequence[str]) -> bool:

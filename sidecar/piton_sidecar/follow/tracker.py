@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from piton.errors import ConfigError, DamagedError, DiskError, PitonError
-from piton.run import Checkpoint, Entry, Journal, Liveness, newest_whole
+from piton.run import Checkpoint, Entry, Journal, Liveness, choice, newest_whole
 from piton.run.lock import Life
 from piton.store import Store
 from piton_sidecar.follow.cache import CheckpointCache
@@ -84,14 +84,14 @@ class Tracker:
         return entry != before
 
     def _receive(self) -> None:
-        newest = self._entry.newest if self._entry else None
+        newest = choice.current(self._entry)
         if newest is None or newest == self._handled:
             return
         self._tries = 0
         warn = partial(self._status.warn, "CheckpointNotReceived")
         warn(None)
         try:
-            newest_whole(self._journal, self._install, warn)
+            newest_whole(self._journal, self._install, lambda _, message: warn(message))
         except (ConfigError, DamagedError) as error:
             if self.current is None:
                 raise
@@ -102,7 +102,7 @@ class Tracker:
 
     def _install(self, entry: Entry, checkpoint: Checkpoint) -> None:
         self._tries += 1
-        if self._tries > OUTRUN_AFTER and checkpoint == entry.newest:
+        if self._tries > OUTRUN_AFTER and checkpoint == choice.current(entry):
             self._status.problem(
                 "outrun",
                 "FollowerBehind",
@@ -110,14 +110,18 @@ class Tracker:
             )
         started = self._clock()
         if self._cache.install(checkpoint):
-            log.info("received %s", checkpoint.name)
+            log.info("received %s", checkpoint.title)
             self._status.update(restore_seconds=self._clock() - started)
         self.current = checkpoint
         self._status.update(restored=summary(checkpoint))
 
     def _is_finished(self) -> bool:
         entry = self._entry
-        if not entry or entry.state != "finished" or entry.newest not in (None, self._handled):
+        if (
+            not entry
+            or entry.state != "finished"
+            or choice.current(entry) not in (None, self._handled)
+        ):
             return False
         return entry.sequence != self._old_finish or self._clock() - self._started >= DOUBT_SECONDS
 

@@ -7,7 +7,7 @@ import zlib
 from typing import IO
 
 from piton_sidecar.formats import pickles
-from piton_sidecar.layouts.model import Contents
+from piton_sidecar.formats.contents import Contents
 
 _END = b"PK\x05\x06"
 _END_SIZE = 22
@@ -74,4 +74,4 @@ def _check_torch(archive: zipfile.ZipFile, folder: str, members: set[str]) -> Co
     found = pickles.scan(io.BytesIO(data), len(data))
     missing = sum(f"{folder}/data/{key}" not in members for key in found.storages)
     flaw = f"was interrupted: the zip lacks {missing} of its {len(found.storages)} tensors"
-    return Contents(flaw if missing else None, True, found.facts, frozenset(found.mentions))
+    return found.contents(flaw if missing else None, checked=True)

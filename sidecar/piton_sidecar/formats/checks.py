@@ -11,15 +11,14 @@ from typing import IO
 
 from piton_sidecar.formats import pickles
 from piton_sidecar.formats.archives import check_zip
-from piton_sidecar.layouts.model import Contents
+from piton_sidecar.formats.contents import EMPTY, UNREADABLE, Contents
 
-EMPTY = "is empty"
 MAX_JSON = 16 << 20
 
-_UNREADABLE = "cannot read it"
 _HEAD = 64
 _ZIP = (b"PK\x03\x04", b"PK\x05\x06")
 _HDF5 = b"\x89HDF\r\n\x1a\n"
+_SQLITE = b"SQLite format 3\0"
 _NPY = b"\x93NUMPY"
 _PICKLE = (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
 _PICKLE_SUFFIXES = (".pkl", ".pickle", ".joblib")
@@ -46,18 +45,20 @@ def flaw(path: str | Path) -> str | None:
     return examine(path).flaw
 
 
-def examine(path: str | Path) -> Contents:
+def examine(path: str | Path, name: str | None = None) -> Contents:
+    """`name` is that of the file of which `path` is a copy."""
     try:
         with open_regular(path) as file:
-            return check(file, os.fstat(file.fileno()).st_size, os.path.basename(path))
+            return check(file, os.fstat(file.fileno()).st_size, name or os.path.basename(path))
     except OSError as error:
         remedy = "; run Piton as the trainer's user" if isinstance(error, PermissionError) else ""
-        return Contents(f"{_UNREADABLE}: {error.strerror}{remedy}")
+        return Contents(f"{UNREADABLE}: {error.strerror}{remedy}")
 
 
-def is_unreadable(flaw: str | None) -> bool:
-    """Such a flaw says nothing of the file's contents, and may pass with no write."""
-    return flaw is not None and flaw.startswith(_UNREADABLE)
+def is_database(path: str | Path) -> bool:
+    with suppress(OSError), open_regular(path) as file:
+        return file.read(len(_SQLITE)) == _SQLITE
+    return False
 
 
 def open_regular(path: str | Path) -> IO[bytes]:
@@ -80,10 +81,10 @@ def check(file: IO[bytes], size: int, name: str) -> Contents:
         return _cut("it ends within its first bytes") if head else Contents(EMPTY, checked=True)
     if head.startswith(_ZIP):
         return check_zip(file, size, name)
-    if head.startswith(_HDF5):
-        return _check_hdf5(head, size)
-    if head.startswith(_NPY):
-        return _check_npy(file, size)
+    if head.startswith((_HDF5, _NPY)):
+        return _check_hdf5(head, size) if head.startswith(_HDF5) else _check_npy(file, size)
+    if head.startswith(_SQLITE):
+        return Contents(is_database=True)
     # A header's length can begin like a pickle, so safetensors is tried first.
     if _is_safetensors(head, name):
         return _check_safetensors(file, size)
@@ -130,7 +131,9 @@ def _check_safetensors(file: IO[bytes], size: int) -> Contents:
                 facts[key] = float(text)
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError, OverflowError):
         return _UNKNOWN
-    return _compare(size, 8 + length + min(end, 1 << 64))._replace(facts=facts)
+    has_weights = any(name.endswith(pickles.WEIGHT_NAMES) for name in header)
+    whole = _compare(size, 8 + length + min(end, 1 << 64))
+    return whole._replace(facts=facts, has_weights=has_weights)
 
 
 def _check_hdf5(head: bytes, size: int) -> Contents:
@@ -173,7 +176,7 @@ def _check_pickle(file: IO[bytes], size: int, name: str) -> Contents:
     named = name.endswith(_PICKLE_SUFFIXES) or (size < _HEAD and _NEVER_EMPTY.search(name))
     if found.ending == "cut" and (found.genuine or (named and found is first)):
         return _cut("the pickle has no end")
-    return Contents(None, found.ending == "stop", first.facts, frozenset(first.mentions))
+    return first.contents(None, checked=found.ending == "stop")
 
 
 def _check_legacy_torch(file: IO[bytes], size: int) -> Contents:
@@ -187,7 +190,7 @@ def _check_legacy_torch(file: IO[bytes], size: int) -> Contents:
     if any(storage.kind not in _ELEMENT_BYTES for storage in storages):
         return _UNKNOWN
     data = sum(8 + storage.elements * _ELEMENT_BYTES[storage.kind] for storage in storages)
-    return _compare(size, file.tell() + data)._replace(facts=parts[3].facts)
+    return parts[3].contents(_compare(size, file.tell() + data).flaw, checked=True)
 
 
 def _check_json(data: bytes) -> Contents:

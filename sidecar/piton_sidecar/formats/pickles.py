@@ -6,12 +6,15 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import IO, Literal, NamedTuple
 
+from piton_sidecar.formats.contents import Contents
+
 MAX_OPCODES = 2_000_000
 _MAX_TEXT = 1024
 _MAX_KEPT = 200_000
 _MAX_FACTS = 64
 _NESTED_FACTS = frozenset({"num_processes"})
 _MENTIONED = (".ckpt", ".distcp")
+WEIGHT_NAMES = (".weight", ".bias", "state_dict", "param_groups")
 
 _OPCODES = {opcode.code.encode("latin-1"): opcode for opcode in pickletools.opcodes}
 _LENGTH_BYTES = {
@@ -41,6 +44,10 @@ class Pickle:
     storages: dict[str, Storage] = field(default_factory=dict)
     """The tensors' storages to which a torch pickle refers, by key."""
     opcodes: int = 0
+    has_weights: bool = False
+
+    def contents(self, flaw: str | None, *, checked: bool) -> Contents:
+        return Contents(flaw, checked, self.facts, frozenset(self.mentions), self.has_weights)
 
 
 def scan(file: IO[bytes], size: int, budget: int = MAX_OPCODES) -> Pickle:
@@ -134,7 +141,8 @@ class _Reader:
     def _text(self, text: str) -> None:
         self._recent.append(text)
         if text.endswith(_MENTIONED) and len(self.found.mentions) < _MAX_KEPT:
-            self.found.mentions.add(text.rpartition("/")[2][-255:])
+            self.found.mentions.add(text)
+        self.found.has_weights |= text.endswith(WEIGHT_NAMES)
 
     def _remember(self, index: int) -> None:
         self._memo_size += 1

@@ -1,4 +1,4 @@
-"""Node 0's side of the conversation."""
+"""Node 0's side of the conversation. In a group of one it makes no request."""
 
 import math
 import time
@@ -9,8 +9,8 @@ from typing import Literal
 from piton.errors import DamagedError, PitonError, StoreError
 from piton.run import Writer
 from piton.run.entry import Round, Start
-from piton_sidecar.checkpoints.uploader import NotYetError
-from piton_sidecar.group.messages import Mailbox, Note, Offer, Plan, R, Restored, Share
+from piton_sidecar.group.messages import Messages, Note, Offer, Order, R, Restored, Share
+from piton_sidecar.group.union import RoundFailedError
 from piton_sidecar.runtime.control import Control
 
 NOTES_PAUSE = 2.0
@@ -38,23 +38,28 @@ def name_nodes(ranks: set[int]) -> str:
 
 
 class Coordinator:
-    def __init__(self, control: Control, writer: Writer, nodes: int, rivals: set[str]) -> None:
+    def __init__(
+        self, control: Control, writer: Writer, nodes: int, rivals: set[str] | None = None
+    ) -> None:
         """`rivals` outlives the generation, so that two true duplicates cannot take turns."""
         self._control = control
         self._writer = writer
-        self._mail = Mailbox(writer.journal, writer.entry.generation)
-        self._rivals = rivals
+        self._messages = Messages(writer.journal, writer.entry.generation)
+        self._rivals = set() if rivals is None else rivals
         self._seen: set[str] = set()
         self._notes_read_at = -math.inf
         self.others = set(range(1, nodes))
-        self.done: dict[int, Note] = {}
+        self.done: set[int] = set()
         self.failed: set[int] = set()
+        self.with_files: set[int] = set()
+        """The nodes that have side files for a round."""
+        self.with_leftovers: set[int] = set()
         self.on_late: Callable[[str], None] = lambda round_id: None
 
     def await_claims(self) -> None:
-        self._control.status.update(phase="WaitingForNodes")
-        self._await("claims", "to start", self.others)
-        self._control.status.update(phase="Restoring")
+        if self.others:
+            self._control.enter("WaitingForNodes")
+            self._await("claims", "to start", self.others)
 
     def name_start(self, kind: Literal["fresh", "resume", "init"], checkpoint: str | None) -> None:
         self._writer.settle()
@@ -76,8 +81,8 @@ class Coordinator:
         what = f"to offer a share of {request.name or 'the last files'}"
         return self._gather(f"rounds/{request.id}/offers", Offer, what, self.others, OFFER_PATIENCE)
 
-    def order(self, request: Round, plan: Plan) -> None:
-        self._mail.post(f"rounds/{request.id}/plan", plan)
+    def order(self, request: Round, order: Order) -> None:
+        self._messages.post(f"rounds/{request.id}/order", order)
         self._announce(round=request.model_copy(update={"stage": "send"}))
 
     def receive(self, request: Round, ranks: set[int]) -> dict[int, Share]:
@@ -89,11 +94,11 @@ class Coordinator:
         with suppress(StoreError):
             if failed:
                 self._announce(round=None)
-            self._mail.delete(self._mail.keys(f"rounds/{request.id}"))
+            self._messages.delete(self._messages.keys(f"rounds/{request.id}"))
 
     def await_done(self, meanwhile: Callable[[], object]) -> None:
         since = time.monotonic()
-        while missing := self.others - self.done.keys():
+        while missing := self.others - self.done:
             if self.failed or self._control.hurried:
                 break
             if time.monotonic() - since > REPORT_AFTER:
@@ -104,23 +109,31 @@ class Coordinator:
 
     @property
     def all_succeeded(self) -> bool:
-        return self.done.keys() >= self.others and not self.failed
+        return self.done >= self.others and not self.failed
 
     def read_notes(self, *, pause: float = NOTES_PAUSE) -> None:
-        if time.monotonic() - self._notes_read_at < pause:
+        if not self.others or time.monotonic() - self._notes_read_at < pause:
             return
-        keys = [key for key in self._mail.keys("notes") if key not in self._seen]
-        notes = self._mail.read_all(keys, Note) if keys else []
+        keys = [key for key in self._messages.keys("notes") if key not in self._seen]
+        notes = self._messages.read_all(keys, Note) if keys else []
         self._notes_read_at = time.monotonic()
         self._seen.update(keys)
         for note in notes:
             self._take(note)
-        self._mail.delete(note.key for note in notes if note.kind == "late")
+        self._messages.delete(note.key for note in notes if note.after)
+
+    def note_remains(self, rank: int, message: Note | Offer) -> None:
+        for ranks, has in (
+            (self.with_files, message.has_files),
+            (self.with_leftovers, message.has_leftovers),
+        ):
+            (ranks.add if has else ranks.discard)(rank)
 
     def _take(self, note: Note) -> None:
         status = self._control.status
         if note.kind == "done":
-            self.done[note.rank] = note
+            self.done.add(note.rank)
+            self.note_remains(note.rank, note)
         elif note.kind == "failed":
             self.failed.add(note.rank)
             status.warn(NodeFailedError.reason, f"the trainer failed on {name_nodes(self.failed)}")
@@ -143,7 +156,7 @@ class Coordinator:
         self._await(folder, what, ranks, patience)
         wanted = sorted(ranks)
         keys = [f"{folder}/{rank}" for rank in wanted]
-        messages = self._control.retry("nodes", lambda: self._mail.read_all(keys, model))
+        messages = self._control.retry("nodes", lambda: self._messages.read_all(keys, model))
         return dict(zip(wanted, messages, strict=True))
 
     def _await(self, folder: str, what: str, ranks: set[int], patience: float = math.inf) -> None:
@@ -151,14 +164,14 @@ class Coordinator:
         missing, hopeful_at = ranks, since
         try:
             while missing:
-                keys = set(control.retry("nodes", lambda: self._mail.keys(folder)))
+                keys = set(control.retry("nodes", lambda: self._messages.keys(folder)))
                 missing = {rank for rank in missing if f"{folder}/{rank}" not in keys}
                 now = time.monotonic()
-                if not (self.failed or control.trainer == "gone" or self._abandoned):
+                if not (self.failed or control.trainer in ("gone", "stopped") or self._abandoned):
                     hopeful_at = now
                 if missing and now - hopeful_at > patience:
                     self.failed |= missing  # It may have reported done, with its share unsent.
-                    raise NotYetError(f"gave up waiting for {name_nodes(missing)} {what}")
+                    raise RoundFailedError(f"gave up waiting for {name_nodes(missing)} {what}")
                 if missing and now - since > REPORT_AFTER:
                     self._report(missing, what)
                     control.retry("nodes", self.read_notes)

@@ -31,26 +31,30 @@ class Offered(Record):
     mtime_ns: int
 
     @classmethod
-    def of(cls, path: str, entry: FileStat) -> Self:
-        return cls(path=escape(path), kind=entry.kind, size=entry.size, mtime_ns=entry.mtime_ns)
+    def of(cls, path: str, stat: FileStat) -> Self:
+        return cls(path=escape(path), kind=stat.kind, size=stat.size, mtime_ns=stat.mtime_ns)
 
-    def entry(self, rank: int) -> tuple[str, FileStat]:
+    def stat(self, rank: int) -> tuple[str, FileStat]:
         return unescape(self.path), FileStat(self.kind, self.size, self.mtime_ns, node=rank)
 
 
 class Offer(Record):
-    """What a node has under the name that node 0 asked for. It may be nothing."""
-
     files: tuple[Offered, ...] = ()
-    quiet_seconds: float = 0
+    """What the node has of the save that node 0 asked for. It may be nothing."""
+    side: tuple[Offered, ...] = ()
     problem: Text | None = None
     reused: bool = False
     """The node has saved this name before."""
+    has_files: bool = False
+    """It has more side files than fit this round."""
+    has_leftovers: bool = False
+    """It has files of another save, for which node 0 has not asked."""
 
 
-class Plan(Record):
+class Order(Record):
+    senders: tuple[int, ...] = ()
     skip: dict[int, tuple[Text, ...]] = Field({})
-    """For each rank that is to send, the offered paths that a lower rank has too."""
+    """By rank: the offered paths that are stored already, or that a lower rank has too."""
 
 
 class Share(Record):
@@ -66,7 +70,9 @@ class Note(Record):
     after: Id | None = None
     """late: the round whose answer is out of date."""
     has_files: bool = False
-    """done: it has files outside the checkpoints."""
+    """done: it has side files that are not stored."""
+    has_leftovers: bool = False
+    """done: it has files of a save that node 0 never asked for."""
     token: Token | None = None
     """rival: a process that found the rank claimed."""
 
@@ -75,7 +81,7 @@ class Note(Record):
         return f"notes/{self.rank}-{self.kind}-{self.after or self.token or ''}"
 
 
-class Mailbox:
+class Messages:
     """The folder of one generation, so that no pod of another is ever heard."""
 
     def __init__(self, journal: Journal, generation: str) -> None:

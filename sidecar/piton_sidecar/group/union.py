@@ -1,87 +1,89 @@
-"""One checkpoint as all the nodes' disks hold it together."""
+"""One save as all the nodes' disks hold it together. No I/O."""
 
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 
 from piton.run import FileRecord
+from piton.run.catalog import Files
 from piton.run.names import escape
-from piton_sidecar.checkpoints.uploader import NotYetError
-from piton_sidecar.disk.tree import Tree
-from piton_sidecar.group.messages import Offer, Plan, Share
-from piton_sidecar.layouts.model import Contents, Evidence, Past, T
+from piton_sidecar.commit.directory import NotYetError
+from piton_sidecar.disk.tree import FileStat, Tree
+from piton_sidecar.group.messages import Offer, Order, Share
+from piton_sidecar.layouts import names
 
 
-class ShareLostError(NotYetError):
+class RoundFailedError(NotYetError):
+    """The nodes' files are no complete save."""
+
+
+class ShareLostError(RoundFailedError):
     """A node had its share and did not deliver it, so another round may well succeed."""
 
 
-@dataclass(frozen=True)
+class ReusedNameError(RoundFailedError):
+    reason = "NameReused"
+
+
+@dataclass
 class Union:
-    remote: Tree
-    """What the other nodes add. `Entry.node` is the rank that sends it."""
-    plan: Plan
+    """What the other nodes add. `FileStat.node` is the rank that sends a file."""
+
+    own: Tree = field(default_factory=dict)
+    side: Tree = field(default_factory=dict)
+    skipped: dict[int, list[str]] = field(default_factory=dict)
 
     @property
     def senders(self) -> set[int]:
-        return set(self.plan.skip)
+        return {stat.node for stat in (*self.own.values(), *self.side.values())}
 
     @property
-    def has_files(self) -> bool:
-        return any(entry.kind != "dir" for entry in self.remote.values())
+    def contributors(self) -> set[int]:
+        """The nodes that wrote a part of the save."""
+        return {stat.node for stat in self.own.values() if stat.kind != "dir"}
+
+    @property
+    def written(self) -> Tree:
+        """What later saves are compared with. It includes state that keeps its name."""
+        fixed = {
+            path: stat
+            for path, stat in self.side.items()
+            if names.is_state(path, stat) and names.meaning(path) == "model"
+        }
+        return self.own | {path: s for path, s in fixed.items() if not names.is_occasional(path)}
+
+    def order(self) -> Order:
+        skip = {rank: tuple(map(escape, paths)) for rank, paths in self.skipped.items()}
+        return Order(senders=tuple(sorted(self.senders)), skip=skip)
 
 
-def unite(own: Collection[str], offers: Mapping[int, Offer]) -> Union:
-    """Where two nodes have one path, the lowest rank wins."""
-    remote: Tree = {}
-    skip: dict[int, list[str]] = {}
+def unite(is_local: Callable[[str], bool], stored: Files, offers: Mapping[int, Offer]) -> Union:
+    """Where two nodes wrote one path, the lowest rank wins. `stored`: the side files so far."""
+    union, taken = Union(), set()
     for rank, offer in sorted(offers.items()):
         if offer.problem:
-            raise NotYetError(f"node {rank}: {offer.problem}")
-        for path, entry in (each.entry(rank) for each in offer.files):
-            if path in own or path in remote:
-                skip.setdefault(rank, []).append(escape(path))
-            else:
-                remote[path] = entry
-    senders = {entry.node for entry in remote.values()}
-    return Union(remote, Plan(skip={rank: tuple(skip.get(rank, ())) for rank in senders}))
+            raise RoundFailedError(f"node {rank}: {offer.problem}")
+        for offered, found in ((offer.files, union.own), (offer.side, union.side)):
+            for path, stat in (each.stat(rank) for each in offered):
+                old = stored.get(path) if found is union.side else None
+                known = old and (0 < old.node < rank or _is_version(old, stat))
+                if known or path in taken or is_local(path):
+                    union.skipped.setdefault(rank, []).append(path)
+                else:
+                    found[path] = stat
+                taken.add(path)
+    return union
 
 
-def accept(union: Union, shares: Mapping[int, Share]) -> list[FileRecord]:
-    """The shares' files, if they are exactly those that were judged complete."""
-    records = []
+def accept(union: Union, shares: Mapping[int, Share]) -> tuple[list[FileRecord], list[FileRecord]]:
+    """The save's files and the side files, if the former are exactly those that were judged."""
     for rank, share in shares.items():
         if share.problem:
             raise ShareLostError(f"node {rank}: {share.problem}")
-        records += [item.record() for item in share.files]
-    sent = {(file.path, file.node, file.size, file.mtime_ns) for file in records}
-    if sent != {(path, e.node, e.size, e.mtime_ns) for path, e in union.remote.items()}:
+    sent = {file.path: file for s in shares.values() for file in (i.record() for i in s.files)}
+    if not all(path in sent and _is_version(sent[path], stat) for path, stat in union.own.items()):
         raise ShareLostError("a node sent other files than it had offered")
-    return records
+    return [sent[path] for path in union.own], [sent[path] for path in union.side if path in sent]
 
 
-class UnionEvidence:
-    """Node 0's disk as it was when it asked, with what the others answered after that."""
-
-    def __init__(self, local: Evidence, tree: Tree, offers: Mapping[int, Offer]) -> None:
-        self._local = local
-        self._offers = offers
-        self.tree = tree
-
-    def parse(self, path: str, parser: Callable[[bytes], T]) -> T | None:
-        return None if self._offer(path) else self._local.parse(path, parser)
-
-    def contents(self, path: str) -> Contents:
-        return Contents() if self._offer(path) else self._local.contents(path)
-
-    def flaw(self, path: str) -> str | None:
-        return self.contents(path).flaw
-
-    def quiet_seconds(self, path: str) -> float:
-        offer = self._offer(path)
-        return offer.quiet_seconds if offer else self._local.quiet_seconds(path)
-
-    def past(self, path: str) -> Past:
-        return Past() if self._offer(path) else self._local.past(path)
-
-    def _offer(self, path: str) -> Offer | None:
-        return self._offers.get(self.tree[path].node) if path in self.tree else None
+def _is_version(file: FileRecord, stat: FileStat) -> bool:
+    return (file.node, file.size, file.mtime_ns) == (stat.node, stat.size, stat.mtime_ns)

@@ -1,223 +1,242 @@
-"""Decides for each save, oldest first, whether it is complete."""
+"""Whether a save is complete.
 
-from collections.abc import Iterator, Sequence
-from itertools import islice
+A proof, such as a cut-off file or a missing marker, always blocks it. A doubt, such as a file that
+earlier saves had, blocks it only until the trainer begins the next save or exits with 0.
+"""
 
-from piton.config.layout import Rules
-from piton_sidecar.formats import checks
-from piton_sidecar.layouts import markers, names, overwrites, shapes, shards
-from piton_sidecar.layouts.evidence import CHANGING, OPEN
-from piton_sidecar.layouts.grouping import Groups
-from piton_sidecar.layouts.model import Context, Evidence, Problem
-from piton_sidecar.layouts.pointers import Pointing
-from piton_sidecar.layouts.saves import FIXED, Save
-from piton_sidecar.layouts.shapes import Outline
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 
-QUIET_SECONDS = 5
+from piton.run.entry import FIXED_NAME
+from piton_sidecar.disk.tree import Tree
+from piton_sidecar.formats.contents import CHANGING, EMPTY, OPEN
+from piton_sidecar.layouts import markers, names, shards
+from piton_sidecar.layouts.candidates import Candidate, Directory, Problem, TrainerState
+from piton_sidecar.layouts.history import History
+from piton_sidecar.layouts.labels import QUIET_SECONDS, Labeller, Rank
+from piton_sidecar.layouts.patterns import split
+from piton_sidecar.layouts.saves import TICK_SECONDS, Part, Save
+
 POLL_SECONDS = 0.1
-_COMPARED = 3
-_LOOK_AROUND = 16
+SETTLE_SECONDS = 1.0
+"""A trainer that lives this long after a file was closed did not close it by dying."""
 
 
-def has_marker(rules: Rules) -> bool:
-    return bool(rules.marker) or any(pointer.marks for pointer in rules.pointers)
-
-
-def quiet_seconds(rules: Rules) -> int:
-    if rules.quiet_seconds is not None:
-        return rules.quiet_seconds
-    return 0 if has_marker(rules) else QUIET_SECONDS
-
-
+@dataclass(frozen=True)
 class Judge:
-    """Proofs of incompleteness always hold. Doubts lapse when the trainer moves on or succeeds."""
+    directory: Directory
+    labeller: Labeller
+    history: History
+    trainer: TrainerState
+    now: float
+    nodes: int = 1
 
-    def __init__(
-        self,
-        evidence: Evidence,
-        rules: Rules,
-        context: Context,
-        groups: Groups,
-        history: Sequence[Outline],
-    ) -> None:
-        self._evidence, self._rules, self._context, self._groups = evidence, rules, context, groups
-        self._position = {save.name: index for index, save in enumerate(groups.saves)}
-        self._history = [outline for outline in history if outline.nodes == context.nodes]
-        self._accepted: list[Outline] = []
-        self._heuristic = not has_marker(rules) or quiet_seconds(rules) > 0
-        compare = rules.compare_with_earlier
-        self._compares = (self._heuristic or context.nodes > 1) if compare is None else compare
-
-    def problems(self, save: Save, outline: Outline, pointing: Pointing) -> list[Problem]:
-        stored = self._context.stored.get(save.name, {})
-        if stored and not save.rewritten(stored) and save.files.keys() <= stored.keys():
-            tree = self._evidence.tree
-            if lost := [p for p, e in stored.items() if p not in tree and e.kind != "dir"]:
-                text = f"{save.inner(min(lost))} was deleted after it was stored"
-                return [Problem(text, elsewhere=all(stored[path].node for path in lost))]
-            self._accepted.append(outline)
-            return []
-        if not save.files:
+    def proofs(self, save: Save, candidate: Candidate, marks: list[str]) -> list[Problem]:
+        """`marks`: the declared pointers that name this very save."""
+        rules, directory = self.labeller.rules, self.directory
+        if not candidate.files:
             return [Problem("it has no files yet")]
-        earlier = self._earlier(save, outline)
-        problems = [*self._flaws(save, earlier), *pointing.problems]
-        problems += markers.unmet(save, self._evidence, self._rules, self._context.nodes)
-        problems += shards.missing(save, self._evidence)
-        if all(problem.elsewhere for problem in problems):
-            problems += self._doubts(save, outline, earlier, pointing)
-        if not problems and (earlier or not self._may_be_half_deleted(save, outline)):
-            self._accepted.append(outline)
-        return problems
-
-    def _may_be_half_deleted(self, save: Save, outline: Outline) -> bool:
-        """Rotation eats the oldest save file by file, and it is then no measure for others."""
-        return any(shapes.kinds_of(s).keys() > outline.kinds.keys() for s in self._later(save)[:1])
-
-    def _flaws(self, save: Save, earlier: Sequence[Outline]) -> Iterator[Problem]:
-        for path in sorted(save.files):
-            flaw = self._evidence.flaw(path)
-            inner = save.inner(path)
-            if flaw is None or (flaw == checks.EMPTY and self._meant_empty(save, path, earlier)):
-                continue
-            if checks.is_unreadable(flaw):
-                yield Problem(flaw.replace(" it:", f" {inner}:", 1), shapes.SETTLE_SECONDS)
-            else:
-                yield Problem(f"{inner} {flaw}", POLL_SECONDS if flaw in (OPEN, CHANGING) else None)
-
-    def _meant_empty(self, save: Save, path: str, earlier: Sequence[Outline]) -> bool:
-        """A marker may be empty; so may a file that was before, or that the trainer left so."""
-        rules, inner = self._rules, save.inner(path)
-        if rules.marker and names.matches(inner, [rules.marker]):
-            return not (rules.compare_with_earlier or rules.checkpoints or path in save.state)
-        kind = earlier[-1].kinds.get(names.template(inner)) if earlier else None
-        if kind is not None:
-            return kind.size == 0
-        left = self._context.trainer == "succeeded" or bool(self._later(save))
-        marked = rules.marker and not rules.compare_with_earlier and save.find(rules.marker)
-        return path not in save.state and bool(left or marked)
-
-    def _earlier(self, save: Save, outline: Outline) -> list[Outline]:
-        """The last few saves of the same kind. What a name became replaces what it was."""
-        position = self._position[save.name]
-        # With several nodes, this disk has only its own share of the earlier saves.
-        on_disk = self._accepted[-_LOOK_AROUND:] if self._context.nodes == 1 else []
-        found = {
-            before.name: before
-            for before in [*self._history, *on_disk]
-            if self._position.get(before.name, -1) <= position
-            and self._same_series(before, outline)
-        }
-        return list(found.values())[-_COMPARED:]
-
-    def _same_series(self, before: Outline, outline: Outline) -> bool:
-        if before.name == outline.name:
-            return True
-        if FIXED in (before.name, outline.name):
-            return False
-        alike = names.template(before.name) == names.template(outline.name)
-        return alike or names.template(names.base(outline.name)) in before.kinds
-
-    def _later(self, save: Save) -> list[Save]:
-        """Saves that the trainer began after this one, which shows that it was done with it."""
-        start = self._position[save.name] + 1
-        kinds = {names.template(path) for path in (save.name, *save.files)}
-        at_rest = self._context.trainer == "unwatched"
-        return [
-            later
-            for later in islice(self._groups.saves, start, start + _LOOK_AROUND)
-            if later.files
-            and later.beside == save.beside
-            and names.template(later.name) in kinds
-            and (at_rest or later.began >= save.ended)
+        found = [
+            *self._flaws(save, candidate),
+            *markers.unmet(candidate, directory, rules, self.nodes),
+            *shards.missing(candidate, directory),
         ]
+        if not save.state() and (save.rewrites or self.history.main_rank >= Rank.OCCASIONAL):
+            before = save.rewrites.state() if save.rewrites else save.usual
+            found += [Problem("it has no new weights yet")] if before and not found else []
+        # What a callback adds after the marker does not make the marker an old one.
+        added = {
+            path
+            for part in save.parts.values()
+            if part.late or (save.known and part.label.series not in save.known)
+            for path in part.files
+        }
+        own = candidate.find(rules.marker) if rules.marker else []
+        for path in [*sorted(own, key=lambda path: directory.tree[path].mtime_ns)[-1:], *marks]:
+            found += markers.stale(candidate, names.base(path), directory.tree[path], rules, added)
+        return found
 
-    def _doubts(
-        self, save: Save, outline: Outline, earlier: Sequence[Outline], pointing: Pointing
-    ) -> Iterator[Problem]:
-        later = self._later(save)
-        lacking = shapes.lacking(save, earlier) if earlier and self._compares else {}
-        # What the saves before and after it have, this one lost or never got.
-        if holes := [key for key in lacking if any(self._has(s, key, outline) for s in later)]:
-            yield from (lacking[key] for key in holes)
+    def doubts(self, save: Save, candidate: Candidate, idle_since: float) -> list[Problem]:
+        """`idle_since`: when the trainer last wrote anything that may belong to the save."""
+        if save.announced:
+            return []
+        lacking = self._lacking(save)
+        later = {p.label.series for p in save.successor.parts.values()} if save.successor else ()
+        # What the saves before and after it have, this one never got.
+        if holes := [problem for series, problem in lacking.items() if series in later]:
+            return holes
+        if save.moved_on or self.trainer == "succeeded":
+            return []
+        found = [*lacking.values(), *self._half_rewritten(save, candidate)]
+        if self.labeller.is_heuristic:
+            found += [*self._out_of_order(save), *self._short(save)]
+            found += self._unrested(save, candidate, idle_since) if not found else ()
+        return found
+
+    def with_shares(self, save: Save, candidate: Candidate, shares: Tree) -> list[Problem]:
+        """What is still wrong when the other nodes' files are added to this one's."""
+        union = Candidate(candidate.name, {**candidate.files, **shares}, candidate.folder)
+        union.step = candidate.step
+        directory = replace(self.directory, tree={**union.files})
+        found = [
+            *markers.unmet(union, directory, self.labeller.rules, self.nodes),
+            *shards.missing(union, directory),
+        ]
+        if self.labeller.rules.compare_with_earlier is False:
+            return found
+        counts = count_shares(shares, markers.counted(union, directory, self.labeller.rules))
+        for name, usual in self.history.usual_shares().items():
+            if counts.get(name, 0) < usual:
+                lapses = self.trainer == "succeeded" or (
+                    save.successor is not None and save.successor.moved_on
+                )
+                # Neither moving on nor exiting here shows that another node has written its share.
+                if name.startswith("node ") or not lapses:
+                    found.append(Problem(f"it lacks the usual files of {name}", elsewhere=True))
+        # Fixed names are saved by node 0 alone, or else refused.
+        unsure = self.labeller.is_heuristic and not (candidate.name == FIXED_NAME and save.known)
+        ended = save.moved_on or save.announced or self.trainer == "succeeded"
+        if unsure and not self.history.shares and not ended:
+            found.append(Problem("it is the first save, so the trainer must begin the next one"))
+        return found
+
+    def is_settled(self, save: Save, extra: list[Part]) -> Problem | None:
+        """Whether files that only came with a save, such as best.pt, are all there."""
+        paths = [path for part in extra for path in part.files if path not in save.vanished]
+        if flawed := [path for path in paths if self.directory.contents(path).flaw]:
+            return Problem(f"{flawed[0]} is not whole", 5 * POLL_SECONDS)
+        if save.successor or save.announced or self.trainer in ("succeeded", "unwatched"):
+            return None
+        series = {part.label.series for part in extra}
+        usual = self.history.usual(series, ("part", "optional"))
+        lacking = [name for name in usual if names.is_occasional(name) and name not in save.parts]
+        wait = QUIET_SECONDS - (self.now - save.touched_at)
+        if (series <= save.known and not lacking) or wait <= 0:
+            return None
+        return Problem("more may follow it", wait if self.trainer == "running" else None)
+
+    def _flaws(self, save: Save, candidate: Candidate) -> Iterator[Problem]:
+        for path in sorted(candidate.files):
+            contents, inner = self.directory.contents(path), candidate.inner(path)
+            flaw = contents.flaw
+            if flaw is None or (flaw == EMPTY and self._meant_empty(save, candidate, path)):
+                continue
+            if flaw in (OPEN, CHANGING):
+                if not (names.is_appended(path) or contents.is_database):
+                    yield Problem(f"{inner} {flaw}", POLL_SECONDS)
+            else:
+                yield Problem(f"{inner} {flaw}", SETTLE_SECONDS if contents.unreadable else None)
+
+    def _meant_empty(self, save: Save, candidate: Candidate, path: str) -> bool:
+        """A marker may be empty; so may a file that was before, or that the trainer left so."""
+        rules, is_state = self.labeller.rules, path in candidate.state
+        if self.labeller.is_marker(path):
+            return not (rules.compare_with_earlier or rules.checkpoints or is_state)
+        if usages := save.usual.get(self.labeller.label(path).series):
+            return usages[-1].size == 0
+        marked = rules.marker and not rules.compare_with_earlier and candidate.find(rules.marker)
+        return not is_state and bool(self.trainer == "succeeded" or save.moved_on or marked)
+
+    def _lacking(self, save: Save) -> dict[str, Problem]:
+        compare, heuristic = self.labeller.rules.compare_with_earlier, self.labeller.is_heuristic
+        if not (heuristic if compare is None else compare):
+            return {}
+        found = {}
+        for series, usages in save.usual.items():
+            trails = usages[-1].role == "trailing"
+            once = len(usages) == 1 and names.is_settings(series)
+            sporadic = names.is_appended(series) or names.is_occasional(series) or once
+            if series in save.frequent or (trails and (sporadic or not heuristic)):
+                continue
+            part = save.parts.get(series) or save.trailing.get(series)
+            part = part or (None if trails else save.leading.get(series))
+            files, usual = len(part.files) if part else 0, min(each.files for each in usages)
+            if not files:
+                found[series] = Problem(f"it lacks {series}, which earlier saves had")
+            elif files < usual:
+                text = f"it has {files} of {series}, and earlier saves had {usual}"
+                found[series] = Problem(text)
+        return found
+
+    def _half_rewritten(self, save: Save, candidate: Candidate) -> Iterator[Problem]:
+        if save.rewrites and not self.labeller.is_heuristic and (written := save.state()):
+            before = save.rewrites.state()
+            for path in sorted(candidate.state.keys() & before.keys() - written.keys())[:1]:
+                inner = candidate.inner(path)
+                yield Problem(f"it is being saved again, and {inner} is still the old one")
+
+    def _out_of_order(self, save: Save) -> Iterator[Problem]:
+        """A file that was never seen whole may have been written for a later save meanwhile."""
+        history, parts = self.history, [p for p in save.parts.values() if not p.label.root]
+        if len(parts) < 2:
             return
-        # Neither moving on nor exiting on this node shows that another has written its share.
-        if lacking and (absent := shapes.absent_nodes(save, earlier)):
-            yield Problem(f"it has nothing from node {min(absent)}", elsewhere=True)
-        if self._context.trainer == "succeeded":
-            return
-        # Another node may be a whole save behind this one.
-        if len(later) < (2 if self._context.nodes > 1 else 1):
-            yield from self._unless_gone_for_good(save, lacking)
-        if later:
-            return
-        yield from pointing.doubts
-        yield from self._stale_markers(save, pointing)
-        if self._heuristic:
-            yield from self._unmarked(save, earlier)
-        else:
-            yield from markers.half_rewritten(save, self._context.stored.get(save.name, {}))
+        first, last = min(parts, key=lambda p: p.ended), max(parts, key=lambda p: p.ended)
+        one, other, gap = first.label.series, last.label.series, last.ended - first.ended
+        usual = [
+            abs(each.usage[one].ended - each.usage[other].ended)
+            for each in history.samples(one)
+            if each.wrote(other)
+        ]
+        far = gap > (history.pause / 2 if history.pause else SETTLE_SECONDS)
+        unseen = bool(usual) and first.first.look == last.first.look and gap > 2 * TICK_SECONDS
+        reversed_order = history.precedes(other, one) and (far or unseen)
+        spread = unseen and gap > max(0.5, 4 * max(usual)) and not history.precedes(one, other)
+        if reversed_order or spread:
+            yield Problem(f"{last.first.path} was saved again, and {first.first.path} not yet")
 
-    def _has(self, save: Save, key: str, than: Outline) -> bool:
-        paths = shapes.kinds_of(save).get(key, [])
-        return len(paths) > (than.kinds[key].files if key in than.kinds else 0)
+    def _short(self, save: Save) -> Iterator[Problem]:
+        """In an unknown format only the size shows a cut, and a killed trainer closes its files."""
+        for part in (*split(save)[0], *save.trailing.values()):
+            series, size = part.label.series, sum(stat.size for stat in part.files.values())
+            sizes = [usage.size for usage in save.usual.get(series, ())]
+            unproved = [
+                path
+                for path in part.files
+                if not (part.whole.get(path) or path.endswith(".distcp"))
+            ]
+            if not sizes or not unproved or size == sizes[-1] or part.first.stat.kind == "link":
+                continue
+            is_state = any(names.is_state(path, part.files[path]) for path in unproved)
+            written_at_once = max(sizes) <= names.SMALL and not is_state
+            if names.is_appended(series) or (written_at_once and (size or not min(sizes))):
+                continue
+            floor = min(sizes) if len(sizes) > 1 and len(set(sizes)) == 1 else 0.9 * min(sizes)
+            text = f"{series} has {size:,} bytes, against {sizes[-1]:,} before, and may be cut off"
+            wait = SETTLE_SECONDS - (self.now - save.touched_at)
+            if size < floor:
+                yield Problem(text)
+            elif wait > 0 and self.trainer in ("running", "gone"):
+                yield Problem(text, wait if self.trainer == "running" else None)
 
-    def _unless_gone_for_good(self, save: Save, lacking: dict[str, Problem]) -> Iterator[Problem]:
-        before = self._overwritten(save)
-        if not (before and overwrites.repeated(save, self._evidence, before[-1])):
-            restless = (
-                path for marks in before for path in marks if self._evidence.past(path).restless
-            )
-            excused = {names.template(save.inner(path)) for path in restless}
-            yield from (problem for key, problem in lacking.items() if key not in excused)
-
-    def _stale_markers(self, save: Save, pointing: Pointing) -> Iterator[Problem]:
-        tree, rules = self._evidence.tree, self._rules
-        found = save.find(rules.marker) if rules.marker else []
-        newest = [max(found, key=lambda path: tree[path].mtime_ns)] if found else []
-        stored = self._context.stored.get(save.name, {})
-        for path in [*newest, *pointing.markers]:
-            yield from markers.stale(save, names.base(path), tree[path], rules, stored)
-
-    def _overwritten(self, save: Save) -> list[overwrites.Marks]:
-        """What was saved under this very name before."""
-        before: list[overwrites.Marks] = [o.marks for o in self._history if o.name == save.name]
-        if not before and (first := overwrites.first_seen(save, self._evidence)):
-            return [first]
-        return before[-_COMPARED - 1 :]
-
-    def _unmarked(self, save: Save, earlier: Sequence[Outline]) -> Iterator[Problem]:
-        before = self._overwritten(save)
-        if before:
-            yield from overwrites.torn(save, self._evidence, before)
-        if not earlier and before:
-            earlier = [shapes.outline_from(save, before[0])]
-        if not earlier:
-            yield from self._first(save)
-        elif self._context.trainer != "unwatched":
-            yield from shapes.short(save, self._evidence, earlier)
-        else:
-            cuts = shapes.short(save, self._evidence, earlier)
-            yield from (problem for problem in cuts if problem.recheck_in is None)
-
-    def _first(self, save: Save) -> Iterator[Problem]:
+    def _unrested(self, save: Save, candidate: Candidate, idle_since: float) -> Iterator[Problem]:
         """With no marker and nothing to compare with, only a living trainer's silence is left."""
-        evidence, context = self._evidence, self._context
-        seconds = quiet_seconds(self._rules)
-        if not seconds and not has_marker(self._rules):
-            self_evident = save.folder is None and all(
-                evidence.contents(p).checked for p in save.files
-            )
-            seconds = 0 if self_evident or self._rules.require else QUIET_SECONDS
-        if not seconds or context.trainer == "unwatched":
+        labeller, main = self.labeller, split(save)[0]
+        known = [part.rank for part in main if part.label.series in save.known]
+        if known and max(known) >= save.rank and not save.unsure_start:
             return
-        if context.nodes > 1:
-            yield Problem(
-                "it is the first save, so the trainer must move on to show that it is whole"
-            )
+        has_rested = save.complete and save.complete.state.keys() == candidate.state.keys()
+        if has_rested or self.trainer in ("unwatched", "stopped"):
             return
-        paths = [*save.files, *(p for p in self._groups.temporary if evidence.tree[p].size)]
-        wait = seconds - min(evidence.quiet_seconds(path) for path in paths)
-        if wait > 0 and context.trainer == "running":
-            yield Problem(f"it is the first save, so it must rest for {seconds} s", wait)
-        elif wait > 0:
-            yield Problem("it is the first save, and the trainer ended before it had rested")
+        seconds = labeller.quiet_seconds
+        if not seconds and not labeller.has_marker:
+            proved = all(part.whole.get(path) for part in main for path in part.files)
+            self_evident = (candidate.folder is None and proved) or labeller.rules.require
+            seconds = 0 if self_evident else QUIET_SECONDS
+        wait = seconds - (self.now - idle_since)
+        if seconds and wait > 0 and self.trainer == "running":
+            yield Problem(f"no earlier save was like it, so it must rest for {seconds} s", wait)
+        elif seconds and wait > 0:
+            yield Problem("no earlier save was like it, and the trainer ended before it had rested")
+
+
+def count_shares(shares: Tree, uncounted: set[str]) -> Mapping[str, int]:
+    """How many files of each series the other nodes wrote, and which of them wrote any."""
+    counts = Counter(
+        names.template(path)
+        for path, stat in shares.items()
+        if stat.kind != "dir"
+        and not (path in uncounted or names.is_occasional(path) or names.is_media(path))
+    )
+    nodes = {stat.node for path, stat in shares.items() if stat.kind != "dir"}
+    return {**counts, **{f"node {rank}": 1 for rank in nodes}}

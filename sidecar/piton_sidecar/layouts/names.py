@@ -1,24 +1,23 @@
-"""What a file's name suggests: temporary, a log, training state, a step number."""
+"""What the words in a file's name suggest. They are hints, and never a reason to drop a file."""
 
 import fnmatch
 import re
 from collections.abc import Iterable
-from enum import IntEnum
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Literal
 
 from piton_sidecar.disk.tree import FileStat
 
 SMALL = 4096
 """Up to this size, buffered text reaches a file in one write."""
 
-_CACHED = 1 << 15
+CACHED = 1 << 15
 
 TEMPORARY = (
     *(".tmp??????", "*.tmp", "*.tmp.*", "*.tmp-*", "*_tmp", "*-tmp", "*.temp", "*.tempstate*"),
     *("*[0-9]_temp", "*.ckpt_temp", "checkpoint.tmp*", "*.orbax-checkpoint-tmp*", ".nfs[0-9a-f]*"),
     *("tmp[-_.]*[0-9]", "tmp[-_.]*.pt", "*_tmp.pt", "tmp" + "[a-z0-9_]" * 8, ".tmp[-_.]*"),
-    *("*.partial", "*.part"),
+    *("*.partial", "*.part", "tmp.p*", "temp.p*"),
 )
 EVENTS = ("events.out.tfevents.*",)
 LOGS = (
@@ -27,47 +26,44 @@ LOGS = (
     *("metrics.jsonl", "metrics.csv", "progress.csv", "*monitor.csv", "log.csv", "*[-_]log.csv"),
     *("history.csv", "wandb"),
 )
+NOT_LOGS = ("wandb-resume.json",)
+SOURCES = ("*.py", "*.pyc", "*.ipynb", "*.sh", "*.md", ".git", ".venv", "__pycache__")
+TRACKERS = ("mlruns", "mlartifacts", "mlflow.db*", ".aim", ".hydra", ".neptune", "dvclive")
+DATABASE_COMPANIONS = ("-wal", "-shm", "-journal")
+
+Meaning = Literal["model", "buffer", "output", "unknown"]
 
 _STATE = re.compile(
     r"\.(pth?|bin|ckpt|safetensors|pkl|pickle|np[yz]|h5|hdf5|keras|msgpack|zip|tar|joblib|distcp"
-    r"|pdparams|pdopt|eqx|state|data-\d+-of-\d+)(\.(gz|bz2|xz|zst|lz4))?$"
+    r"|pdparams|pdopt|eqx|state|ubj|cbm|model|data-\d+-of-\d+)(\.(gz|bz2|xz|zst|lz4))?$"
 )
-_TEXT = re.compile(r"\.(txt|jsonl?|[ct]sv|ya?ml|toml|ini|cfg|md|py|sh|html|out|err)$")
+_TEXT = re.compile(r"\.(txt|jsonl?|[ct]sv|ya?ml|toml|ini|cfg|md|py|sh|html|out|err|log)$")
+_APPENDED = re.compile(r"\.(jsonl|ndjson|[ct]sv|out|err|log)$")
+_DATABASE = re.compile(r"\.(db|sqlite3?)(-wal|-shm|-journal)?$")
 _MEDIA = re.compile(r"\.(png|jpe?g|gif|webp|svg|pdf|wav|mp[34]|flac|webm|avi)$", re.IGNORECASE)
 _SETTINGS = re.compile(
     r"config|args|hparams|params\.json|settings|variant|run.?id|wandb|tokeniz|vocab|readme"
     r"|\.(ya?ml|toml|ini|cfg|md|py|sh|pid|lock)$",
     re.IGNORECASE,
 )
-SOURCES = ("*.py", "*.pyc", "*.ipynb", "*.sh", "*.md", ".git", ".venv", "__pycache__")
-_OCCASIONAL = re.compile(r"(?<![a-z])best", re.IGNORECASE)
+_OCCASIONAL = re.compile(r"(?<![a-z])(best|final)(?![a-z])|best(model|ckpt|check|val|loss|acc)")
+_POINTER = re.compile(r"\.?(latest|last|current|newest)([-_.].*)?|checkpoint", re.IGNORECASE)
+_IN_PROGRESS = re.compile(r"unfinished|incomplete|in.?progress|(?<![a-z])(saving|writing)(?![a-z])")
 
-_NUMBER = re.compile(r"([a-z]*)([-_=. ]?)(?<!\d)(?<!\d\.)(\d{1,18})(?!\d|\.\d|-of-)(?=_?([a-z]*))")
-_DATE = re.compile(r"20\d\d[-_]?[01]\d[-_]?[0-3]\d(?!\d)")
-_STEP_WORDS = (
-    {"step", "steps", "globalstep", "timestep", "timesteps"},
-    {"iter", "iters", "iteration", "it", "itr", "update", "updates", "batch", "ba"},
-    {"epoch", "epochs", "ep", "episode", "gen", "generation", "round"},
-    {"checkpoint", "ckpt", "chkpt", "save", "snapshot", "state"},
+_MODEL = re.compile(
+    r"model|ckpt|chkpt|checkpoint|weight|optim|snapshot|safetensors|keras|distcp|net(?![a-z])"
+    r"|(?<![a-z])(opt|states?|params|policy|actor|critic|agent|network|adapter|lora|ema|save|last"
+    r"|latest|resume|scheduler|scaler|rng|generator|discriminator|encoder|decoder|booster)(?![a-z])"
 )
-_PART_WORDS = frozenset(
-    {"rank", "proc", "process", "worker", "node", "host", "gpu", "device", "tp", "pp", "dp", "mp"}
-    | {"shard", "part", "layer", "of", "chunk"}
+_BUFFER = re.compile(r"replay|buffer|experience")
+_OUTPUT = re.compile(
+    r"(?<![a-z])(preds?|predictions?|logits|probs|features?|feats|samples?|activations|rollouts?"
+    r"|trajector(y|ies)|episodes|chunks|generations|cache|oof|submission)(?![a-z])"
 )
-_RUN_WORDS = frozenset(["seed", "fold", "version", "v", "run", "trial", "exp", "size", "lr", "bs"])
-
-
-class Strength(IntEnum):
-    """How surely a number counts saves."""
-
-    DATE = 1
-    PLAIN = 2
-    STEP = 3
-
-
-class Number(NamedTuple):
-    value: int
-    strength: Strength
+_WEAK_OUTPUT = re.compile(
+    r"(?<![a-z])(eval(uation)?s?|results?|outputs?|metrics|scores|losses|returns|rewards|stats"
+    r"|history|embeddings?|latents|dataset|tokens|labels|chunk)(?![a-z])"
+)
 
 
 @lru_cache(256)
@@ -79,7 +75,7 @@ def matches(name: str, globs: Iterable[str]) -> bool:
     return compiled(tuple(globs)).match(name) is not None
 
 
-@lru_cache(_CACHED)
+@lru_cache(CACHED)
 def lies_in(path: str, globs: tuple[str, ...]) -> bool:
     """Whether a glob matches the path, its name, or a directory above it."""
     folder, _, name = path.rpartition("/")
@@ -102,16 +98,25 @@ def is_text(path: str) -> bool:
     return _TEXT.search(path) is not None
 
 
+def is_appended(path: str) -> bool:
+    """Whether its format is one that grows by lines."""
+    return _APPENDED.search(path) is not None
+
+
 def is_media(path: str) -> bool:
     return _MEDIA.search(path) is not None
 
 
-def is_state(path: str, entry: FileStat) -> bool:
+def is_database(path: str) -> bool:
+    return _DATABASE.search(path) is not None
+
+
+def is_state(path: str, stat: FileStat) -> bool:
     """Whether it looks like weights or other training state."""
-    if entry.kind != "file":
+    if stat.kind != "file":
         return False
     return bool(_STATE.search(path)) or (
-        entry.size > SMALL and not is_text(path) and not is_media(path)
+        stat.size > SMALL and not (is_text(path) or is_media(path) or is_database(path))
     )
 
 
@@ -121,42 +126,47 @@ def is_settings(path: str) -> bool:
 
 
 def is_occasional(path: str) -> bool:
-    return _OCCASIONAL.search(path) is not None
+    """Whether the file or its folder is written at some saves only, as the best model is."""
+    return _OCCASIONAL.search(f"{base(parent(path))}/{base(path)}".lower()) is not None
 
 
-@lru_cache(_CACHED)
-def is_part(path: str) -> bool:
-    """Whether it looks like one of several files that are written side by side."""
-    words = {found[1] for found in _NUMBER.finditer(path.lower())}
-    return bool(words & (_PART_WORDS | {"states"})) or path.endswith(".distcp")
+def is_optimizer(path: str) -> bool:
+    return "optim" in base(path).lower() and not is_text(path) and not is_occasional(path)
 
 
-@lru_cache(_CACHED)
-def number_in(name: str) -> Number | None:
-    """The number that counts saves in one component of a path, as against ranks or sizes."""
-    if name.endswith(".distcp") or re.fullmatch(r"__\d+\.metadata|random_states_\d+\.pkl", name):
-        return None
-    found = list(_NUMBER.finditer(name.lower()))
-    for words in _STEP_WORDS:
-        for match in found:
-            if match[1] in words and not _DATE.match(name, match.start(3)):
-                return Number(int(match[3]), Strength.STEP)
-        for match in found:
-            if match[4] in words and match[1] not in _PART_WORDS:
-                return Number(int(match[3]), Strength.STEP)
-    if date := _DATE.search(name) or re.search(r"20\d{12}", name):
-        return Number(
-            int(re.sub(r"\D", "", name[date.start() :])[:20].ljust(20, "0")), Strength.DATE
-        )
-    for match in found:
-        word, separator, digits = match[1], match[2], match[3]
-        attached = word and not separator and word not in ("model", "weights", "e")
-        if not attached and word not in _PART_WORDS | _RUN_WORDS and len(match[4]) != 1:
-            return Number(int(digits), Strength.STEP if digits == name else Strength.PLAIN)
-    return None
+def may_point(path: str, stat: FileStat) -> bool:
+    """Whether the name is one that scripts give to a file or link that names the newest save."""
+    small = stat.kind == "file" and stat.size <= SMALL and not is_state(path, stat)
+    return (small or stat.kind == "link") and bool(_POINTER.fullmatch(base(path)))
 
 
-@lru_cache(_CACHED)
+def says_in_progress(path: str, stat: FileStat) -> bool:
+    small = stat.kind == "file" and stat.size <= SMALL and not is_state(path, stat)
+    return small and _IN_PROGRESS.search(base(path).lower()) is not None
+
+
+def meaning(path: str) -> Meaning:
+    """By the file's name, or else by the nearest of the two folders above it that has one."""
+    for depth, part in enumerate(reversed(path.lower().split("/")[-3:])):
+        if _BUFFER.search(part):
+            return "buffer"
+        if _OUTPUT.search(part):
+            return "output"
+        if _MODEL.search(part):
+            return "model"
+        # A whole run often lies in outputs/ or results/.
+        if _WEAK_OUTPUT.search(part) and not (depth and part.startswith(("output", "result"))):
+            return "output"
+    return "unknown"
+
+
+@lru_cache(CACHED)
 def template(path: str) -> str:
     """The path with its numbers and hashes blanked, so that it is the same in every save."""
-    return re.sub(r"[0-9a-f]{16,}|\d+(\.\d+)?(e-?\d+)?", "#", path)
+    return re.sub(
+        r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}|[0-9a-f]{16,}"
+        r"|(?<![0-9a-z])(?=[a-f]*\d)(?=\d*[a-f])[0-9a-f]{6,}(?![0-9a-z])"
+        r"|((?<==)-)?\d+(\.\d+)?(e-?\d+)?",
+        "#",
+        path,
+    )

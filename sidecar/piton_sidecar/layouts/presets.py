@@ -1,7 +1,7 @@
-"""The known layouts, and how `auto` picks one."""
+"""The known layouts, and the signs by which each is recognised."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from pathlib import Path
@@ -36,17 +36,16 @@ def presets() -> dict[str, Preset]:
 
 
 @lru_cache(1 << 15)
-def _clues(path: str) -> tuple[str, ...]:
+def clues_in(path: str) -> tuple[str, ...]:
     patterns = (p for preset in presets().values() for p in (*preset.signs, preset.hints))
     return tuple(pattern.pattern for pattern in patterns if pattern.search(f"/{path}"))
 
 
-def suspects(paths: Iterable[str]) -> list[tuple[str, bool]]:
-    """The presets that the paths suggest, likeliest first, each with whether it left its signs."""
-    clues = {clue for path in paths for clue in _clues(path)}
+def suspects(clues: Collection[str]) -> list[tuple[str, bool]]:
+    """The presets that the clues suggest, likeliest first, each with whether it left its signs."""
     return [
         (name, sure)
-        for name, preset in presets().items()
+        for name, preset in (presets().items() if clues else ())
         if (sure := all(sign.pattern in clues for sign in preset.signs))
         or preset.hints.pattern in clues
     ]

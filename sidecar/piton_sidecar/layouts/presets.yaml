@@ -38,12 +38,11 @@ huggingface:
       namedBy: {file: trainer_state.json, field: best_model_checkpoint}
 
 verl:
-  signs: ['/global_step_\d+/(actor|critic|data\.pt)$', '/latest_checkpointed_iteration\.txt$']
-  hints: '/global_step_\d+/actor$'
+  signs: ['/global_step_\d+/(actor|critic|data(_\d+)?\.pt|\w+_world_size_\d+_rank_\d+\.pt)$', '/latest_checkpointed_iteration\.txt$']
+  hints: '/global_step_\d+/(actor|\w+_world_size_\d+_rank_\d+\.pt)$'
   rules:
     checkpoints: 'global_step_(?P<step>\d+)'
     pointers: [{name: latest_checkpointed_iteration.txt, format: step}]
-    require: [actor/*]
     perRank: [{files: '\w+_world_size_(?P<ranks>\d+)_rank_(?P<rank>\d+)\.pt'}]
 
 megatron:

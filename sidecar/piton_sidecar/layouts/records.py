@@ -1,20 +1,20 @@
 """Steps, metrics and other values that a checkpoint records."""
 
 import csv
-import io
 import json
 import math
 import posixpath
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from piton.config.layout import Metrics, Rules, Value
+from piton.run.entry import FIXED_NAME
+from piton_sidecar.formats.checks import MAX_JSON
 from piton_sidecar.layouts import names
-from piton_sidecar.layouts.model import Evidence
-from piton_sidecar.layouts.saves import FIXED, Save
+from piton_sidecar.layouts.candidates import Candidate, Directory
 
 _STEP_KEYS = ("global_step", "step", "iteration", "iter_num", "iter", "num_timesteps", "epoch")
 _METRIC_KEY = re.compile(r"loss|acc|score|reward|return|metric|err|ppl|perplexity|bleu|auc|f1")
@@ -24,38 +24,47 @@ _MAX_ROWS = 1000
 _MAX_FILES = 8
 
 
-def stated(evidence: Evidence, path: str, field: str) -> object:
-    contents = evidence.contents(path)
+def stated(directory: Directory, path: str, field: str) -> object:
+    contents = directory.contents(path)
     if field in contents.facts:
         return contents.facts[field]
-    if names.is_state(path, evidence.tree[path]) and contents.checked:
+    if contents.checked and names.is_state(path, directory.tree[path]):
         return None
-    return (evidence.parse(path, _plain_values) or {}).get(field)
+    return (directory.parse(path, _plain_values) or {}).get(field)
 
 
-def value(save: Save, evidence: Evidence, source: Value) -> object:
+def is_malformed(directory: Directory, path: str) -> bool:
+    """For a marker. An empty one has nothing to parse, and one that is too large is not read."""
+    stat = directory.tree[path]
+    readable = 0 < stat.size <= MAX_JSON and not stat.node and not directory.contents(path).flaw
+    return readable and directory.parse(path, _plain_values) is None
+
+
+def value(save: Candidate, directory: Directory, source: Value) -> object:
     paths = save.find(source.file)
-    return stated(evidence, paths[0], source.field) if paths else None
+    return stated(directory, paths[0], source.field) if paths else None
 
 
-def step(save: Save, evidence: Evidence, rules: Rules) -> int | None:
-    found: list[object] = [value(save, evidence, rules.step)] if rules.step else []
+def step(save: Candidate, directory: Directory, rules: Rules) -> int | None:
+    found: list[object] = [value(save, directory, rules.step)] if rules.step else []
     found.append(save.step)
     if save.step is None:
-        statements = _statements(save, evidence)
+        statements = _statements(save, directory)
         found += [facts.get(key) for key in _STEP_KEYS for facts in statements]
     numbers = (_number(candidate) for candidate in found)
     return next((int(n) for n in numbers if n is not None and 0 <= n < 1 << 63), None)
 
 
-def metrics(save: Save, evidence: Evidence, rules: Rules, at_step: int | None) -> dict[str, float]:
+def metrics(
+    save: Candidate, directory: Directory, rules: Rules, at_step: int | None
+) -> dict[str, float]:
     found: dict[str, object] = {}
     if not rules.marker:
-        for facts in _statements(save, evidence):
+        for facts in _statements(save, directory):
             found |= {key: number for key, number in facts.items() if _METRIC_KEY.search(key)}
     found |= dict(_NAMED_METRIC.findall(names.base(save.name)))
     for source in rules.metrics:
-        found |= _recorded(save, evidence, source, at_step)
+        found |= _recorded(save, directory, source, at_step)
     numbers = [(key, _number(raw)) for key, raw in found.items()]
     plain = [
         (key, n) for key, n in numbers if n is not None and key.isprintable() and len(key) <= 256
@@ -64,25 +73,25 @@ def metrics(save: Save, evidence: Evidence, rules: Rules, at_step: int | None) -
     return dict(plain[:_MAX_METRICS])
 
 
-def _statements(save: Save, evidence: Evidence) -> list[Mapping[str, object]]:
+def _statements(save: Candidate, directory: Directory) -> list[Mapping[str, object]]:
     """What the save's own files say at their top level."""
     found: list[Mapping[str, object]] = []
     for path in sorted(save.files, key=lambda path: (path not in save.state, path))[:_MAX_FILES]:
         if names.is_settings(path):
             continue
         small_json = path.endswith(".json") and save.files[path].size <= names.SMALL
-        values = evidence.parse(path, _plain_values) if small_json else None
-        found.append(values or evidence.contents(path).facts)
+        values = directory.parse(path, _plain_values) if small_json else None
+        found.append(values or directory.contents(path).facts)
     return found
 
 
 def _recorded(
-    save: Save, evidence: Evidence, source: Metrics, at_step: int | None
+    save: Candidate, directory: Directory, source: Metrics, at_step: int | None
 ) -> dict[str, Any]:
-    folder = save.folder or ("" if save.name == FIXED else save.beside)
+    folder = save.folder or ("" if save.name == FIXED_NAME else save.beside)
     path = posixpath.normpath(posixpath.join(folder, source.file))
-    parser = _Rows(path.endswith(".csv"), source.records, source.match)
-    rows = evidence.parse(path, parser) or {}
+    parser = _Rows(path.endswith((".csv", ".tsv")), source.records, source.match)
+    rows = directory.parse(path, parser) or {}
     if source.match is None:
         return rows.get("", {})
     return rows.get(names.base(save.name)) or rows.get(str(at_step), {})
@@ -102,7 +111,7 @@ class _Rows:
         limit = 16 if self.records and self.match == "step" else _MAX_ROWS
         for row in self._rows(content):
             if isinstance(row, dict):
-                key = str(row.get(self.match)) if self.match else ""
+                key = _key(row.get(self.match)) if self.match else ""
                 nested = row["metrics"] if isinstance(row.get("metrics"), dict) else {}
                 merged.setdefault(key, {}).update(
                     (name, number)
@@ -116,8 +125,7 @@ class _Rows:
 
     def _rows(self, content: bytes) -> Iterable[object]:
         if self.is_csv:
-            whole_lines = content[: content.rfind(b"\n") + 1].decode("utf-8-sig")
-            return csv.DictReader(io.StringIO(whole_lines, newline=""))
+            return _table(content.decode("utf-8-sig"))
         try:
             document = json.loads(content)
         except ValueError:
@@ -125,6 +133,25 @@ class _Rows:
         if self.records and isinstance(document, dict):
             document = document.get(self.records)
         return document if isinstance(document, list) else [document]
+
+
+def _table(text: str) -> Iterator[dict[str, str]]:
+    """A last row with fewer fields than the header is still being written, and is left out."""
+    lines = [line for line in text.splitlines() if line.strip()]
+    delimiter = max(",;\t", key=lines[0].count) if lines else ","
+    rows = ([cell.strip() for cell in row] for row in csv.reader(lines, delimiter=delimiter))
+    header = next(rows, [])
+    for number, row in enumerate(rows, 2):
+        if number < len(lines) or len(row) >= len(header) or text.endswith(("\n", "\r")):
+            # Where the semicolon separates, the comma is the decimal sign.
+            cells = [cell.replace(",", ".") for cell in row] if delimiter == ";" else row
+            yield dict(zip(header, cells, strict=False))
+
+
+def _key(raw: object) -> str:
+    """A step of 100.0 is step 100."""
+    number = _number(raw)
+    return str(int(number)) if number is not None and number.is_integer() else str(raw)
 
 
 def _plain_values(content: bytes) -> dict[str, object]:

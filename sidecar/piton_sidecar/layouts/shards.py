@@ -5,15 +5,14 @@ import re
 from collections.abc import Iterator
 
 from piton_sidecar.layouts import names
-from piton_sidecar.layouts.model import Evidence, Problem
-from piton_sidecar.layouts.saves import Save
+from piton_sidecar.layouts.candidates import Candidate, Directory, Problem
 
 _SHARD = re.compile(r"(.*?)(\.data)?-(\d{5})-of-(\d{5})(\.safetensors|\.bin)?", re.DOTALL)
 _INDEXES = (".safetensors.index.json", ".bin.index.json")
 _INDEXED_MODELS = ("model", "pytorch_model", "diffusion_pytorch_model")
 
 
-def missing(save: Save, evidence: Evidence) -> Iterator[Problem]:
+def missing(save: Candidate, directory: Directory) -> Iterator[Problem]:
     numbered: dict[tuple[str, int, str | None], list[str]] = {}
     distributed: dict[str, list[str]] = {}
     for path in save.files:
@@ -22,12 +21,13 @@ def missing(save: Save, evidence: Evidence) -> Iterator[Problem]:
         elif path.endswith(".distcp"):
             distributed.setdefault(names.parent(path), []).append(path)
         elif path.endswith(_INDEXES):
-            yield from _listed(save, path, evidence.parse(path, _weight_files) or ())
+            yield from _listed(save, path, directory.parse(path, _weight_files) or ())
         elif names.base(path) == ".metadata":
-            shards = [name for name in evidence.contents(path).mentions if name.endswith(".distcp")]
+            mentions = directory.contents(path).mentions
+            shards = [names.base(name) for name in mentions if name.endswith(".distcp")]
             yield from _listed(save, path, shards)
     for (prefix, count, suffix), paths in numbered.items():
-        yield from _numbered(save, evidence, prefix, count, suffix, paths)
+        yield from _numbered(save, directory, prefix, count, suffix, paths)
     for folder, paths in distributed.items():
         yield from _distributed(save, folder, paths)
 
@@ -38,7 +38,7 @@ def _weight_files(content: bytes) -> list[str]:
     return sorted(set(map(str, listed.values()))) if isinstance(listed, dict) else []
 
 
-def _listed(save: Save, index: str, shards: list[str] | tuple[()]) -> Iterator[Problem]:
+def _listed(save: Candidate, index: str, shards: list[str] | tuple[()]) -> Iterator[Problem]:
     paths = sorted(names.join(names.parent(index), shard) for shard in shards)
     if absent := [path for path in paths if path not in save.files]:
         more = f" and {len(absent) - 1} more" if len(absent) > 1 else ""
@@ -48,7 +48,7 @@ def _listed(save: Save, index: str, shards: list[str] | tuple[()]) -> Iterator[P
         yield from _follows(save, index, paths)
 
 
-def _follows(save: Save, index: str, shards: list[str]) -> Iterator[Problem]:
+def _follows(save: Candidate, index: str, shards: list[str]) -> Iterator[Problem]:
     """Shards of different saves load together without any error."""
     written = save.files[index]
     for path in shards:
@@ -59,7 +59,12 @@ def _follows(save: Save, index: str, shards: list[str]) -> Iterator[Problem]:
 
 
 def _numbered(
-    save: Save, evidence: Evidence, prefix: str, count: int, suffix: str | None, paths: list[str]
+    save: Candidate,
+    directory: Directory,
+    prefix: str,
+    count: int,
+    suffix: str | None,
+    paths: list[str],
 ) -> Iterator[Problem]:
     index = f"{prefix}{suffix}.index.json" if suffix else f"{prefix}.index"
     if len(paths) < count:
@@ -69,12 +74,12 @@ def _numbered(
         if not suffix or names.base(prefix) in _INDEXED_MODELS:
             yield Problem(f"{save.inner(index)} is missing")
     elif not suffix:
-        if not save.files[index].node and not evidence.contents(index).checked:
+        if not save.files[index].node and not directory.contents(index).checked:
             yield Problem(f"{save.inner(index)} is cut off: it has no footer")
         yield from _follows(save, index, paths)
 
 
-def _distributed(save: Save, folder: str, paths: list[str]) -> Iterator[Problem]:
+def _distributed(save: Candidate, folder: str, paths: list[str]) -> Iterator[Problem]:
     """Without collectives, each rank writes metadata of its own."""
     shared = names.join(folder, ".metadata")
     if shared in save.files:

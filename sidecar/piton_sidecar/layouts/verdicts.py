@@ -1,156 +1,147 @@
-"""From a directory's listing to its checkpoints, each with a verdict."""
+"""Brings one save's candidate, problems and labels up to date."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from piton.config.layout import Layout, Rules
-from piton.run.names import parents
-from piton_sidecar.disk.tree import FileStat
-from piton_sidecar.layouts import conventions, grouping, markers, names, needs, records, shapes
-from piton_sidecar.layouts.evidence import CHANGING, OPEN
-from piton_sidecar.layouts.grouping import Groups
-from piton_sidecar.layouts.judge import POLL_SECONDS, Judge, has_marker, quiet_seconds
-from piton_sidecar.layouts.model import Context, Evidence, Survey, Unit
-from piton_sidecar.layouts.pointers import Pointers
-from piton_sidecar.layouts.presets import GENERIC, presets, suspects
-from piton_sidecar.layouts.saves import FIXED, Save
-from piton_sidecar.layouts.shapes import Outline
-
-RULES = "rules"
-
-CAVEAT = (
-    "no file marks the end of a save, so a checkpoint counts as complete when it looks like those "
-    "before it, and the first when it has rested. To be certain, write a file such as DONE last "
-    "and name it in layout.rules.marker or --marker"
-)
+from piton_sidecar.disk.tree import FileStat, Tree
+from piton_sidecar.layouts import names, needs, patterns, pointers, records
+from piton_sidecar.layouts.candidates import Candidate, Problem
+from piton_sidecar.layouts.counters import Strength
+from piton_sidecar.layouts.judge import POLL_SECONDS, Judge
+from piton_sidecar.layouts.labels import Label, Labeller
+from piton_sidecar.layouts.members import Members
+from piton_sidecar.layouts.saves import Save
+from piton_sidecar.layouts.scratch import Scratch
 
 
-def survey(evidence: Evidence, layout: Layout, context: Context) -> Survey:
-    if not evidence.tree:
-        return Survey(RULES if layout.rules else layout.preset.replace("auto", GENERIC))
-    history = [outline for shape in context.history if (outline := shapes.decode(tuple(shape)))]
-    name, rules, groups = _choose(evidence, layout, context, history)
-    _put_in_order(groups.saves, context)
-    pointers = Pointers(evidence, rules, groups, history[-1].pointers if history else ())
-    loose = sorted(groups.rest.keys() - pointers.paths)
-    linked = pointers.linked(loose)
-    judge = Judge(evidence, rules, context, groups, history)
-    units: dict[str, Unit] = {}
-    for save in groups.saves:
-        pointing = pointers.towards(save)
-        counted = markers.counted(save, evidence, rules)
-        outline = shapes.outline_of(save, name, context.nodes, counted, pointing.made)
-        problems = judge.problems(save, outline, pointing)
-        wanted = {*pointing.needs, *linked}
-        wanted.update(needs.needed(save, evidence, rules.needs, units) if rules.needs else ())
-        step = records.step(save, evidence, rules)
-        waits = [problem.recheck_in for problem in problems if problem.recheck_in is not None]
-        units[save.name] = Unit(
-            name=save.name,
-            paths=frozenset(save.entries),
-            problems=tuple(dict.fromkeys(problem.text for problem in problems)),
-            step=step,
-            metrics=records.metrics(save, evidence, rules, step),
-            needs=tuple(
-                sorted(n for n in wanted if n in units or _only_stored(n, evidence, context))
-            ),
-            pointers=pointing.made,
-            shape=outline.encode(),
-            recheck_in=min(waits, default=None),
-            lacks_only_shares=bool(problems) and all(problem.elsewhere for problem in problems),
+class Verdicts:
+    def __init__(self, members: Members, scratch: Scratch, saves: Sequence[Save]) -> None:
+        self._members, self._scratch, self._saves = members, scratch, saves
+        self._links: set[str] = set()
+
+    def see_pointer(self, path: str, stat: FileStat) -> None:
+        if stat.kind == "link":
+            self._links.add(path)
+
+    @staticmethod
+    def owns_folder(save: Save, label: Label, labeller: Labeller) -> bool:
+        """A folder with a date or a bare number may be a whole run's, unless it has the marker."""
+        return label.strength >= Strength.STEP or any(
+            part.label.root == label.root and labeller.is_marker(part.first.path)
+            for part in save.parts.values()
         )
-    _await_siblings(units, groups.saves, rules, context)
-    writing = any(evidence.flaw(path) in (OPEN, CHANGING) for path in loose)
-    return Survey(
-        layout=name,
-        units=list(units.values()),
-        loose=frozenset(loose),
-        logs=frozenset(groups.logs),
-        pointers=frozenset(pointers.paths),
-        caveat=CAVEAT if units and quiet_seconds(rules) else None,
-        recheck_in=5 * POLL_SECONDS if writing else None,
+
+    def update(self, save: Save, judge: Judge, idle_since: float, *, confirm: bool) -> None:
+        """Without `confirm`, only the proofs are looked for."""
+        history, directory = judge.history, judge.directory
+        if not save.learned:
+            save.known = frozenset(series for series in save.parts if history.samples(series))
+            main = [part.label.series for part in patterns.split(save)[0]]
+            save.usual = history.usual(main, ("part", "trailing"))
+        inherited = self._inherited(save, judge)
+        candidate = patterns.candidate_of(save, inherited, directory, judge.labeller, history)
+        gone = [path for path, stat in candidate.files.items() if not directory.has(path, stat)]
+        if not gone:
+            save.proofs = self._examine(save, candidate, judge)
+            save.candidate = candidate
+        elif save.candidate is None or not _same_files(save.candidate.files, candidate.files):
+            seen_whole = all(part.whole.keys() == part.files.keys() for part in save.parts.values())
+            save.proofs = [] if seen_whole and not judge.labeller.has_marker else None
+            earlier = save.candidate or candidate
+            save.candidate = replace(candidate, step=earlier.step, metrics=earlier.metrics)
+        if not confirm:
+            return
+        problems = list(save.proofs or ())
+        if gone and (save.proofs is None or not save.successor):
+            problems.append(Problem(f"{candidate.inner(gone[0])} was deleted or overwritten"))
+        if all(problem.elsewhere and judge.nodes > 1 for problem in problems):
+            problems += self._doubts(save, save.candidate, judge, idle_since)
+        complete_here = all(problem.elsewhere and judge.nodes > 1 for problem in problems)
+        if complete_here and (save.complete is None or not gone):
+            save.complete = save.candidate
+        extra = patterns.split(save)[1]
+        unsettled = judge.is_settled(save, extra) if extra else None
+        save.unsettled = {path for part in extra for path in part.files} if unsettled else set()
+        save.problems = problems + ([unsettled] if unsettled and not problems else [])
+
+    def _inherited(self, save: Save, judge: Judge) -> Tree:
+        found: Tree = {}
+        roots = {part.label.root: part.label for part in save.parts.values() if part.label.root}
+        for label in roots.values():
+            member = self._members.find(label)
+            if member and member.save is save and self.owns_folder(save, label, judge.labeller):
+                paths = member.paths - self._scratch.present.keys()
+                found |= {path: judge.directory.tree[path] for path in paths}
+        return {path: stat for path, stat in found.items() if stat.kind != "dir"}
+
+    def _examine(self, save: Save, candidate: Candidate, judge: Judge) -> list[Problem]:
+        """Gives the proofs, and labels the candidate while its files can still be read."""
+        rules, directory = judge.labeller.rules, judge.directory
+
+        def position(wanted: str | int) -> int | None:
+            for other in reversed(self._saves):
+                for label in (part.label for part in other.parts.values()):
+                    near = label.root and names.parent(label.name) == candidate.beside
+                    if near and wanted in (names.base(label.name), label.counter.step):
+                        return other.number - save.number
+            return None
+
+        pointing = pointers.declared(candidate, rules.pointers, directory, position, self._links)
+        proofs = [*judge.proofs(save, candidate, pointing.markers), *pointing.problems]
+        proofs += self._scratch.proofs(save)
+        wanted = set(pointing.needs)
+        if rules.needs:
+            wanted.update(
+                needs.needed(candidate, directory, rules.needs, self._earlier(save, judge))
+            )
+        candidate.pointers, candidate.needs = (
+            pointing.made,
+            tuple(sorted(wanted - {candidate.name})),
+        )
+        candidate.step = records.step(candidate, directory, rules)
+        candidate.metrics = records.metrics(candidate, directory, rules, candidate.step)
+        return proofs
+
+    def _earlier(self, save: Save, judge: Judge) -> dict[str, bool]:
+        rule = judge.labeller.rules.needs
+        if not (rule and (rule.mentioned or rule.siblings or rule.other_directories)):
+            return {}
+        members = (each for family in self._members.families.values() for each in family.values())
+        earlier = [each for each in members if each.save and each.number < save.number]
+        return {
+            each.label.name: bool(each.save and each.save.complete)
+            for each in sorted(earlier, key=lambda each: each.number)
+        }
+
+    def _doubts(
+        self, save: Save, candidate: Candidate, judge: Judge, idle_since: float
+    ) -> list[Problem]:
+        found = judge.doubts(save, candidate, idle_since)
+        if not (save.moved_on or save.announced or judge.trainer == "succeeded"):
+            found += [*self._scratch.doubts(save), *self._lagging_pointers(save, judge)]
+        return [*found, *self._open_siblings(save, candidate, judge)]
+
+    def _lagging_pointers(self, save: Save, judge: Judge) -> Iterator[Problem]:
+        """At rest, only a script's own pointer shows that the newest save had not ended."""
+        index = self._saves.index(save) if save is self._saves[-1] else 0
+        before = self._saves[index - 1] if index and judge.labeller.is_heuristic else None
+        for part in before.trailing.values() if before and before.candidate else ():
+            for path, stat in part.files.items():
+                if before and names.may_point(path, stat) and judge.directory.has(path, stat):
+                    named = {*pointers.mentions(judge.directory, path)}
+                    if names.base(before.name) in named and before.name != save.name:
+                        yield Problem(f"{path} still names {before.name}")
+
+    def _open_siblings(self, save: Save, candidate: Candidate, judge: Judge) -> Iterator[Problem]:
+        """Without Lightning's last.ckpt, a resumed run would start from step 0."""
+        for other in self._saves[-3:]:
+            torn = other is not save and other.proofs and not (other.complete or other.successor)
+            if torn and needs.is_sibling(candidate, other.name, judge.labeller.rules.needs):
+                text = f"it needs {names.base(other.name)}, which is incomplete"
+                yield Problem(text, 5 * POLL_SECONDS if judge.trainer == "running" else None)
+
+
+def _same_files(first: Tree, second: Tree) -> bool:
+    return first.keys() == second.keys() and all(
+        stat.version == second[path].version for path, stat in first.items()
     )
-
-
-def share(tree: Mapping[str, FileStat], layout: Layout, detected: str, name: str) -> frozenset[str]:
-    """The paths on this node that belong to the checkpoint that node 0 announced.
-
-    `detected` is node 0's `Survey.layout`, since this node's files alone may not show it.
-    """
-    rules = layout.rules or presets().get(detected, presets()[GENERIC]).rules
-    rest = grouping.set_aside(tree, rules).rest
-    inside = {path for path in rest if f"{path}/".startswith(f"{name}/")}
-    if rules.checkpoints:
-        saves = grouping.by_pattern(rest, rules.checkpoints, frozenset(parents(name)))
-        return frozenset(inside.union(*(save.entries for save in saves if save.name == name)))
-    if name == FIXED:
-        return frozenset(path for path in rest if not names.lies_in(path, names.LOGS))
-    return frozenset(inside | conventions.same_number(rest, name))
-
-
-def _choose(
-    evidence: Evidence, layout: Layout, context: Context, history: Sequence[Outline]
-) -> tuple[str, Rules, Groups]:
-    def apply(name: str) -> tuple[str, Rules, Groups]:
-        rules = layout.rules or presets()[name].rules
-        return name, rules, grouping.group(evidence, rules, context, history)
-
-    if layout.rules or layout.preset != "auto":
-        return apply(RULES if layout.rules else layout.preset)
-    before = next((outline.layout for outline in reversed(history) if outline.name != FIXED), None)
-    found = suspects(evidence.tree)
-    # While the only save is being replaced, the signs may be gone.
-    if before in presets() and not quiet_seconds(presets()[before].rules):
-        signs = [clue for clue in found if clue[1]]
-        place = list(presets()).index
-        found = sorted([*signs, (before, True)], key=lambda clue: place(clue[0]))
-    for name, sure in found:
-        _, rules, groups = apply(name)
-        disproved = context.trainer == "succeeded" or before not in (None, name)
-        if _fits(rules, groups) and (sure or not (disproved or _moved_on(evidence, groups))):
-            return name, rules, groups
-    return apply(GENERIC)
-
-
-def _moved_on(evidence: Evidence, groups: Groups) -> bool:
-    begun = [save for save in groups.saves if save.files]
-    return len(begun) > 1 or any(evidence.past(path).first for s in begun for path in s.state)
-
-
-def _fits(rules: Rules, groups: Groups) -> bool:
-    if not groups.saves:  # The first may still be under a temporary name.
-        has_state = any(names.is_state(path, entry) for path, entry in groups.rest.items())
-        return bool(groups.temporary) and not has_state
-    # A script's own last.ckpt is no Lightning checkpoint if its optimizer is saved apart.
-    return has_marker(rules) or not rules.checkpoints or not conventions.has_optimizer(groups.rest)
-
-
-def _put_in_order(saves: list[Save], context: Context) -> None:
-    """By time, since numbers can start again. A copied directory has only its numbers to go by."""
-    if context.trainer == "unwatched" and all(save.order is not None for save in saves):
-        saves.sort(key=lambda save: (save.order, save.began, save.name))
-    else:
-        saves.sort(key=lambda save: (save.began, save.order is None, save.order, save.name))
-
-
-def _only_stored(name: str, evidence: Evidence, context: Context) -> bool:
-    return name in context.stored and name not in evidence.tree
-
-
-def _await_siblings(
-    units: dict[str, Unit], saves: list[Save], rules: Rules, context: Context
-) -> None:
-    """Without Lightning's last.ckpt, a resumed run would start from step 0."""
-    if not (rules.needs and rules.needs.siblings):
-        return
-    for sibling in [unit for unit in units.values() if unit.problems]:
-        for save in saves:
-            unit, stored = units[save.name], context.stored.get(save.name)
-            unchanged = stored and not save.rewritten(stored)
-            if (
-                not unit.problems
-                and not unchanged
-                and needs.is_sibling(save, sibling.name, rules.needs)
-            ):
-                problem = f"it needs {names.base(sibling.name)}, which is incomplete"
-                units[save.name] = replace(unit, problems=(problem,), recheck_in=sibling.recheck_in)

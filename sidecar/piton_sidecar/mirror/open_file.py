@@ -95,6 +95,8 @@ class OpenFile:
         """Where the last whole line or record ends, or `start`, at which a record must begin."""
         if framing == "records":
             return self._last_record(start, end)
+        if framing == "bytes":
+            return end
         while framing and end > start:
             position = max(start, end - _BLOCK_BYTES)
             if found := self.read(position, end).rfind(b"\n") + 1:

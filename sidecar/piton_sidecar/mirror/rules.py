@@ -5,7 +5,7 @@ import re
 from enum import Enum, auto
 from typing import Literal, NamedTuple
 
-Framing = Literal["lines", "records"]
+Framing = Literal["lines", "records", "bytes"]
 """What a file that grows by appending is made of."""
 Urgency = Literal["routine", "flush", "final"]
 
@@ -15,8 +15,11 @@ PAUSE_SECONDS = 5.0
 """After a close that proves little: the file has grown before, or no one can tell who writes."""
 ABANDON_SECONDS = 60.0
 """After a close in the middle of a line."""
+TAIL_SECONDS = 2.0
+"""How long the end of a log may wait for a line's end, or for a close, before it is stored."""
 
-_LINE_SUFFIXES = {".csv", ".err", ".json", ".jsonl", ".log", ".ndjson", ".out", ".tsv", ".txt"}
+_TABLE_SUFFIXES = {".csv", ".json", ".jsonl", ".ndjson", ".tsv"}
+_LINE_SUFFIXES = {*_TABLE_SUFFIXES, ".err", ".log", ".out", ".txt"}
 _TEMPORARY = re.compile(r".*(\.(tmp|temp|part|partial|swp)|~)|\.(tmp|nfs[0-9a-f]{8}).*", re.DOTALL)
 _MAYBE_TEMPORARY = re.compile(r"tmp[a-z0-9_]{8}(\..*)?|.*\.tmp[.-].*|.*[-_]tmp", re.DOTALL)
 
@@ -55,9 +58,16 @@ def framing_of(path: str, first_bytes: bytes, *, logs: bool) -> Framing | None:
     name = posixpath.basename(path)
     if "tfevents" in name:
         return "records"
+    if name.endswith(".wandb"):
+        return "bytes"
     if posixpath.splitext(name)[1].lower() in _LINE_SUFFIXES:
         return "lines"
     return "lines" if logs and b"\0" not in first_bytes else None
+
+
+def may_be_cut_anywhere(path: str, framing: Framing | None) -> bool:
+    """Of a log. Half a row or half a record would trip its reader, and half a line would not."""
+    return framing != "records" and posixpath.splitext(path)[1].lower() not in _TABLE_SUFFIXES
 
 
 def ends_well(path: str, last_byte: bytes) -> bool:

@@ -32,6 +32,8 @@ class FileState:
     """None while only the key is known: it is from an earlier launch, or the file was done."""
     done: Signature | None = None
     grow_at: float = 0.0
+    tail_since: float | None = None
+    """Since when a log has had bytes that end no line, as a progress bar leaves."""
 
     @property
     def pending_bytes(self) -> int:
@@ -126,6 +128,9 @@ class SyncAttempt:
         copy = self.state.copy
         writing = is_open_for_writing(source.path)
         quiet = self._now - self.state.changed_at
+        cuttable = logs and rules.may_be_cut_anywhere(self.path, framing)
+        if framing is None and cuttable and writing and self._tail_is_due(True):
+            framing = "bytes"
         if framing is None:
             complete = not (writing or flaw(source.path) or _is_cut_image(source))
             return WriteProgress(None, writing, complete, quiet, grows=False)
@@ -135,9 +140,17 @@ class SyncAttempt:
         self._boundary = source.last_boundary(framing, copy.boundary if copy else 0, source.size)
         last_byte = source.read(max(0, source.size - 1), source.size)
         complete = 0 < self._boundary == source.size or rules.ends_well(self.path, last_byte)
+        if cuttable and framing == "lines" and self._tail_is_due(self._boundary < source.size):
+            self._boundary = source.size
         return WriteProgress(
             framing, writing, complete, quiet, grows=logs or bool(copy and copy.stored)
         )
+
+    def _tail_is_due(self, has_tail: bool) -> bool:
+        state = self.state
+        if not has_tail or state.tail_since is None:
+            state.tail_since = self._now if has_tail else None
+        return state.tail_since is not None and self._now - state.tail_since >= rules.TAIL_SECONDS
 
     def _send(self, to: Destination, source: OpenFile, copy: StoredCopy, *, delete: bool) -> None:
         framing = self._facts.framing
@@ -186,6 +199,8 @@ class SyncAttempt:
             wait = needed - facts.quiet
         if self._boundary > (state.copy.stored if state.copy else 0):
             wait = min(wait, state.grow_at - self._now)
+        if state.tail_since is not None and self._now < state.tail_since + rules.TAIL_SECONDS:
+            wait = min(wait, state.tail_since + rules.TAIL_SECONDS - self._now)
         return self._now + wait
 
 

@@ -6,13 +6,14 @@ import signal
 import subprocess
 import threading
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from types import FrameType
 
 from piton.errors import ConfigError
 from piton.trainer import CHECKPOINT_VARIABLE, SAMPLES_VARIABLE, STATE_VARIABLE
 from piton_sidecar.runtime.control import Control, StoppedError
-from piton_sidecar.runtime.node_config import NodeConfig, Role
+from piton_sidecar.runtime.lifecycle import Role
+from piton_sidecar.runtime.node_config import NodeConfig
 from piton_sidecar.runtime.signals import catch
 
 STOP_SECONDS = 10.0
@@ -36,7 +37,15 @@ def environment(config: NodeConfig) -> dict[str, str]:
 class Supervisor:
     """For the main thread, which takes the signals."""
 
-    def __init__(self, role: Role, control: Control) -> None:
+    def __init__(
+        self,
+        role: Role,
+        control: Control,
+        *,
+        while_starting: AbstractContextManager[object],
+        while_running: AbstractContextManager[object],
+    ) -> None:
+        self._while_starting, self._while_running = while_starting, while_running
         self._role = role
         self._control = control
         self._child: subprocess.Popen[bytes] | None = None
@@ -47,12 +56,14 @@ class Supervisor:
         """The command's status, as a shell gives it. Raises if its work is not stored."""
         catch((*_ENDING, *_PASSING), self._on_signal)
         try:
-            self._role.start()
+            with self._while_starting:
+                self._role.start()
             self._control.check()
             self._control.started = True
             if not command:
                 self._control.stop_trainer = lambda: self._control.trainer_ended(succeeded=True)
-                self._role.run()
+                self._work()
+                self._control.check()
                 return 0
             return self._run_beside(self._spawn(command, variables))
         finally:
@@ -87,7 +98,8 @@ class Supervisor:
 
     def _work(self) -> None:
         try:
-            self._role.run()
+            with self._while_running:
+                self._role.run()
         except BaseException as error:
             self._control.abort(error)
 

@@ -7,7 +7,9 @@ from typing import TypeVar
 
 from piton.errors import PitonError, StoreError, UnavailableError, UnfencedStoreError
 from piton.store import CancelledError, Counters, Scope
-from piton_sidecar.layouts.model import TrainerState
+from piton_sidecar.contract import Phase
+from piton_sidecar.layouts.candidates import TrainerState
+from piton_sidecar.runtime.lifecycle import next_phase
 from piton_sidecar.runtime.status import StatusReporter
 
 T = TypeVar("T")
@@ -26,6 +28,7 @@ class Control:
         """`patience`: for how many seconds in a row a start or a flush may fail. None: always."""
         self.status = StatusReporter()
         self.patience = patience
+        self.phase: Phase = "Starting"
         self.trainer: TrainerState = "running"
         self.started = False
         self.hurried = False
@@ -44,6 +47,10 @@ class Control:
     def trainer_running(self) -> bool:
         return self.trainer == "running"
 
+    def enter(self, phase: Phase) -> None:
+        self.phase = next_phase(self.phase, phase)
+        self.status.update(phase=phase)
+
     def on_news(self, wake: Callable[[], None]) -> None:
         self._on_news.append(wake)
 
@@ -56,7 +63,7 @@ class Control:
 
     def trainer_ended(self, *, succeeded: bool) -> None:
         if self.trainer_running:
-            self.trainer = "succeeded" if succeeded and not self.hurried else "gone"
+            self.trainer = "gone" if not succeeded else "stopped" if self.hurried else "succeeded"
         for wake in self._on_news:
             wake()
 

@@ -10,6 +10,7 @@ from piton_sidecar.runtime.control import Control
 from piton_sidecar.runtime.workers import Worker
 
 BEATS_PER_LEASE = 6
+PROBE_KEY = ".probe"
 
 
 class LockHeldError(PitonError):
@@ -21,7 +22,7 @@ class LockHeldError(PitonError):
 def probe(control: Control, store: Store, storage: Storage) -> Journal:
     control.status.expect_answer("store", store.url)
     try:
-        control.retry("store", lambda: check_put_if_absent(store, ".probe"))
+        control.retry("store", lambda: check_put_if_absent(store, PROBE_KEY))
     except UnfencedStoreError as error:
         if not storage.allow_unfenced:
             raise
@@ -72,7 +73,8 @@ class Lease:
                 )
                 if predecessor and predecessor == control.gone_predecessor:
                     contender.dead_token = seen.holder.token
-                control.status.update(phase="WaitingForLock", predecessor=predecessor)
+                control.enter("WaitingForLock")
+                control.status.update(predecessor=predecessor)
                 control.status.problem(
                     "lock",
                     LockHeldError.reason,

@@ -1,11 +1,12 @@
 """The workers that mirror samples and logs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Literal
 
 from piton.config import Logs, Samples
 from piton.store import Store
+from piton_sidecar.commit.directory import WatchedDirectory
 from piton_sidecar.disk.tree import Tree
 from piton_sidecar.disk.watch import Watcher
 from piton_sidecar.mirror import Mirror
@@ -76,36 +77,48 @@ class Mirrors:
         self._origin = origin
         self._should_yield = should_yield
 
-    def of_directories(self) -> list[Worker]:
-        job, workers = self._config.job, list[Worker]()
-        sections: list[Samples | Logs | None] = [job.samples, job.logs]
-        for settings in filter(None, sections):
-            topic = _prefix(settings)
-            mirror = self._mirror(settings, topic, self._origin)
-            workers.append(
-                DirectoryWorker(self._control, topic, mirror, self._config.local(settings.path))
-            )
+    def of_directories(self, skip: Collection[str] = ()) -> list[Worker]:
+        config, workers = self._config, list[Worker]()
+        kind = "follower" if config.job.role == "Follower" else "node"
+        sections: list[tuple[Literal["samples", "logs"], Samples | Logs | None]]
+        sections = [("samples", config.job.samples), ("logs", config.job.logs)]
+        for topic, settings in sections:
+            if settings and settings.path not in skip:
+                root = config.local(settings.path)
+                mirror = Mirror(
+                    self._store,
+                    settings,
+                    root,
+                    prefix=topic,
+                    node=f"{kind}-{config.rank}",
+                    origin=self._origin,
+                    work_dir=config.work_dir / topic,
+                    should_yield=self._should_yield,
+                )
+                workers.append(DirectoryWorker(self._control, topic, mirror, root))
         return workers
 
-    def among_checkpoints(self, path: str) -> MirrorWorker:
-        """For the logs that a framework writes beside its checkpoints."""
-        mirror = self._mirror(Logs(path=path), "checkpoint-logs", f"{self._origin}-checkpoints")
+    def among_checkpoints(self, directory: WatchedDirectory) -> MirrorWorker:
+        mirror = mirror_of_logs_among_checkpoints(
+            self._store, directory, self._origin, self._config.rank, self._should_yield
+        )
         return MirrorWorker(self._control, "logs among checkpoints", mirror)
 
-    def _mirror(self, settings: Samples | Logs, name: str, origin: str) -> Mirror:
-        config = self._config
-        kind = "follower" if config.job.role == "Follower" else "node"
-        return Mirror(
-            self._store,
-            settings,
-            config.local(settings.path),
-            prefix=_prefix(settings),
-            node=f"{kind}-{config.rank}",
-            origin=origin,
-            work_dir=config.work_dir / name,
-            should_yield=self._should_yield,
-        )
 
-
-def _prefix(settings: Samples | Logs) -> Literal["samples", "logs"]:
-    return "samples" if isinstance(settings, Samples) else "logs"
+def mirror_of_logs_among_checkpoints(
+    store: Store,
+    directory: WatchedDirectory,
+    generation: str,
+    rank: int = 0,
+    should_yield: Callable[[], bool] = lambda: False,
+) -> Mirror:
+    return Mirror(
+        store,
+        Logs(path=directory.settings.path),
+        directory.root,
+        prefix="logs",
+        node=f"node-{rank}",
+        origin=f"{generation}-checkpoints",
+        work_dir=directory.work_dir / "checkpoint-logs",
+        should_yield=should_yield,
+    )

@@ -2,14 +2,16 @@
 
 import json
 import os
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from piton.config import Job
 from piton.run import Holder
-from piton.store import Store
+from piton.staging import staged_file
+from piton_sidecar.disk.space import explaining_a_full_disk
 
 
 @dataclass(frozen=True)
@@ -27,9 +29,18 @@ class NodeConfig:
     dead_token: str | None = None
     """An earlier holder of the lock that is known to have ended."""
     open_permissions: bool = False
+    expected_checkpoint: str | None = None
+    """One that the job is known to have stored, so that an empty run is an error."""
 
     def local(self, path: str) -> Path:
         return Path(self.paths.get(path, path))
+
+    def mirrored_paths(self) -> list[str]:
+        return [each.path for each in (self.job.samples, self.job.logs) if each]
+
+    def explaining_a_full_disk(self) -> AbstractContextManager[None]:
+        directories = [self.local(path) for path in self.job.watched_paths().values()]
+        return explaining_a_full_disk(directories or [self.state_dir], self.work_dir)
 
     def make_directories(self) -> None:
         job = self.job
@@ -44,9 +55,9 @@ class NodeConfig:
         saved = read_json(self.session_file) if self.session_file else None
         return Session(**saved) if saved else Session()
 
-    def save_session(self, generation: str, *, started: bool) -> None:
+    def save_session(self, session: "Session") -> None:
         if self.session_file:
-            write_json(self.session_file, {"generation": generation, "started": started})
+            write_json(self.session_file, asdict(session))
 
 
 @dataclass(frozen=True)
@@ -54,19 +65,8 @@ class Session:
     generation: str | None = None
     started: bool = False
     """The trainer may be running, so nothing may be restored."""
-
-
-class Role(Protocol):
-    store: Store
-
-    def start(self) -> None:
-        """Return when the trainer may start."""
-
-    def run(self) -> None:
-        """Work until the trainer has ended and all is flushed, or raise."""
-
-    def close(self) -> None:
-        """Always called, last. It does not raise."""
+    shared_paths: Sequence[str] = ()
+    """The samples and logs that node 0 sees too, and mirrors."""
 
 
 def read_json(path: Path) -> Any:
@@ -79,9 +79,6 @@ def read_json(path: Path) -> Any:
 
 def write_json(path: Path, value: object) -> None:
     """Atomic. The directory may be the trainer's, so a link at either name is not followed."""
-    temporary = path.with_name(f".{path.name}.tmp")
-    temporary.unlink(missing_ok=True)
-    with temporary.open("x") as file:
+    with staged_file(path) as staged, staged.open("x") as file:
         os.fchmod(file.fileno(), 0o644)
         file.write(json.dumps(value))
-    temporary.replace(path)

@@ -3,6 +3,7 @@
 import logging
 import threading
 import time
+from collections.abc import Sequence
 from typing import Any
 
 from piton.errors import PitonError, UnavailableError
@@ -29,6 +30,12 @@ def summary(checkpoint: Checkpoint | None) -> CheckpointInfo | None:
         bytes=checkpoint.bytes,
         time=checkpoint.time,
     )
+
+
+def some(names: Sequence[str], total: int | None = None) -> str:
+    """The first few, and how many more there are."""
+    more = (total or len(names)) - len(names[:3])
+    return ", ".join(names[:3]) + (f" and {more:,} more" if more > 0 else "")
 
 
 class StatusReporter:
@@ -79,6 +86,11 @@ class StatusReporter:
             return
         with self._lock:
             self._warnings.pop(reason, None)
+
+    def warn_once(self, reason: str, message: str) -> None:
+        """For a warning that many files could cause. The first one stays."""
+        if reason not in self._warnings:
+            self.warn(reason, message)
 
     def read(self) -> Status:
         with self._lock:

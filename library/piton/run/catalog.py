@@ -1,0 +1,197 @@
+"""Which files each snapshot has. Manifests never change, so they are read once."""
+
+from collections import OrderedDict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+from piton.errors import DamagedError, NotFoundError
+from piton.run.entry import FIXED_NAME, Checkpoint, Entry, SideFiles
+from piton.run.manifest import (
+    FileRecord,
+    Manifest,
+    items_of,
+    load_manifest,
+    overlay,
+    store_manifest,
+)
+from piton.run.names import age_of, escape, id_in, unescape
+from piton.store import Store
+
+CACHED_MANIFESTS = 128
+Files = Mapping[str, FileRecord]
+
+
+@dataclass(frozen=True, eq=False)
+class Layer:
+    """A manifest, ready for looking things up."""
+
+    files: Files = field(default_factory=dict)
+    removed: frozenset[str] = frozenset()
+    layers: tuple[str, ...] = ()
+    shape: tuple[str, ...] = ()
+    deleted: tuple[str, ...] = ()
+    missing: tuple[str, ...] = ()
+    key: str = ""
+
+    @cached_property
+    def paths_by_key(self) -> dict[str, list[str]]:
+        found: dict[str, list[str]] = {}
+        for path, file in self.files.items():
+            found.setdefault(file.key, []).append(path)
+        return found
+
+    def __len__(self) -> int:
+        return len(self.files) + len(self.removed)
+
+
+@dataclass(frozen=True)
+class Listing:
+    """The files of one snapshot: those that its save wrote, over layers of side files."""
+
+    top: Layer = field(default_factory=Layer)
+    layers: tuple[Layer, ...] = ()
+    damage: str | None = None
+    """Why the side files cannot be listed."""
+
+    @property
+    def own(self) -> Files:
+        return self.top.files
+
+    def side(self) -> dict[str, FileRecord]:
+        files: dict[str, FileRecord] = {}
+        for layer in self.layers:
+            for path in layer.removed:
+                files.pop(path, None)
+            files.update(layer.files)
+        return files
+
+    def records(self) -> list[FileRecord]:
+        return overlay(self.side().values(), self.own.values())
+
+    def keys(self) -> set[str]:
+        """Every object that it names."""
+        data = {file.key for files in (self.own, self.side()) for file in files.values()}
+        return {*data, self.top.key, *self.top.layers, *self.top.deleted} - {""}
+
+    def names(self, key: str) -> bool:
+        top = self.top
+        if key == top.key or key in top.paths_by_key or key in top.layers or key in top.deleted:
+            return True
+        for index, layer in enumerate(self.layers):
+            for path in layer.paths_by_key.get(key, ()):
+                later = self.layers[index + 1 :]
+                if not any(path in each.files or path in each.removed for each in later):
+                    return True
+        return False
+
+
+def next_layers(layers: Sequence[Layer], before: Files, after: Files) -> list[Layer]:
+    """Add the difference as a layer, which has no key yet, and merge layers of like size.
+
+    A file is then rewritten about log2(files) times in all, however many commits there are.
+    """
+    changed = {p: f for p, f in after.items() if (old := before.get(p)) is not f and old != f}
+    top, kept = Layer(changed, frozenset(before.keys() - after.keys())), list(layers)
+    if not len(top):
+        return kept
+    while kept and len(kept[-1]) <= 2 * len(top):
+        below = kept.pop()
+        files = {p: f for p, f in below.files.items() if p not in top.removed} | dict(top.files)
+        top = Layer(files, frozenset((below.removed | top.removed) - files.keys()))
+    return [*kept, top] if kept else [Layer(top.files)] if top.files else []
+
+
+class Catalog:
+    """For one thread."""
+
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self._cache: OrderedDict[str, Layer] = OrderedDict()
+
+    def own(self, checkpoint: Checkpoint) -> Files:
+        return self._load(checkpoint.manifest).files
+
+    def listing(self, snapshot: Checkpoint | SideFiles, entry: Entry | None = None) -> Listing:
+        """With `entry`, a checkpoint of format 1 gets the side files that all of them shared."""
+        top = self._load(snapshot.manifest)
+        if isinstance(snapshot, SideFiles) and top.files:  # Format 1 has no layers.
+            return Listing(Layer(key=top.key), (top,))
+        try:
+            if isinstance(snapshot, Checkpoint) and not snapshot.last_id and entry and entry.files:
+                return Listing(top, self.listing(entry.files).layers)
+            return Listing(top, tuple(map(self._load, top.layers)))
+        except (NotFoundError, DamagedError) as error:
+            return Listing(top, damage=str(error))
+
+    def exported(self, checkpoint: Checkpoint) -> list[FileRecord]:
+        """What followers and `publish` get. With fixed names, a config is part of the model."""
+        if checkpoint.name != FIXED_NAME:
+            return list(self.own(checkpoint).values())
+        return self.listing(checkpoint).records()
+
+    def unnamed(self, entry: Entry, keys: Iterable[str]) -> set[str]:
+        """The keys that no snapshot of `entry` names. One that cannot be read may name any."""
+        left = {key: age_of(id_in(key)) for key in keys}
+        oldest = min(left.values(), default=(0, 0))
+        for snapshot in entry.snapshots() if left else ():
+            reach = _reach(snapshot)
+            if reach < oldest:
+                continue
+            try:
+                listing = self.listing(snapshot)
+            except (NotFoundError, DamagedError) as error:
+                listing = Listing(damage=str(error))
+            left = {
+                key: age
+                for key, age in left.items()
+                if age > reach or not (listing.damage or listing.names(key))
+            }
+            if not left:
+                break
+        return set(left)
+
+    def write(self, owner_id: str, layer: Layer, sequence: int) -> Layer:
+        manifest = Manifest(
+            format=2,
+            sequence=sequence,
+            shape=tuple(map(escape, layer.shape)),
+            files=items_of(layer.files.values()),
+            layers=layer.layers,
+            removed=tuple(map(escape, sorted(layer.removed))),
+            deleted=layer.deleted,
+            missing=tuple(map(escape, layer.missing)),
+        )
+        return self._remember(replace(layer, key=store_manifest(self.store, owner_id, manifest)))
+
+    def _load(self, key: str) -> Layer:
+        if key in self._cache:
+            self._cache.move_to_end(key)
+            return self._cache[key]
+        manifest = load_manifest(self.store, key)
+        layer = Layer(
+            {file.path: file for file in manifest.records()},
+            frozenset(map(unescape, manifest.removed)),
+            manifest.layers,
+            tuple(map(unescape, manifest.shape)),
+            manifest.deleted,
+            tuple(map(unescape, manifest.missing)),
+            key,
+        )
+        return self._remember(layer)
+
+    def _remember(self, layer: Layer) -> Layer:
+        self._cache[layer.key] = layer
+        if len(self._cache) > CACHED_MANIFESTS:
+            self._cache.popitem(last=False)
+        return layer
+
+    def forget(self, keys: Iterable[str]) -> None:
+        for key in keys:
+            self._cache.pop(key, None)
+
+
+def _reach(snapshot: Checkpoint | SideFiles) -> tuple[int, int]:
+    if isinstance(snapshot, Checkpoint):
+        return age_of(snapshot.last_id or snapshot.id)
+    return max(map(age_of, (*snapshot.ids, id_in(snapshot.manifest))))

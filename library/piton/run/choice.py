@@ -1,0 +1,62 @@
+"""Which checkpoint a restore, a follower and retention take for the run's current one. No I/O."""
+
+from collections.abc import Sequence
+from typing import get_args
+
+from piton.errors import ConfigError
+from piton.run.entry import Checkpoint, Entry, PassedOver
+from piton.run.names import escape
+
+_GRAVITY = {reason: rank for rank, reason in enumerate((None, *get_args(PassedOver)))}
+
+
+def preferred(checkpoints: Sequence[Checkpoint]) -> list[Checkpoint]:
+    """The newest that is not passed over comes first. Those passed over are the last resort."""
+    newest_first = reversed(checkpoints)
+    return sorted(newest_first, key=lambda each: _GRAVITY[each.passed_over])
+
+
+def current(entry: Entry | None) -> Checkpoint | None:
+    return preferred(entry.checkpoints)[0] if entry and entry.checkpoints else None
+
+
+def matching(entry: Entry, wanted: str) -> list[Checkpoint]:
+    """Those with this id, or else this name, or else this step. The preferred one is first."""
+    listed = preferred(entry.checkpoints)
+    name = escape(wanted.rstrip("/").removeprefix("./") or wanted)
+    step = int(wanted) if wanted.isascii() and wanted.isdecimal() and len(wanted) < 20 else -1
+    return (
+        [each for each in (*listed, entry.unconfirmed) if each and each.id == wanted]
+        or [each for each in listed if each.name == name]
+        or [each for each in listed if each.step == step]
+        or [each for each in [entry.unconfirmed] if each and each.name == name]
+    )
+
+
+def select(entry: Entry, wanted: str, url: str) -> Checkpoint:
+    if found := matching(entry, wanted):
+        return found[0]
+    raise ConfigError(
+        f"{url} has no checkpoint with the name, id or step {wanted!r}; `piton ls` lists them"
+    )
+
+
+def rolled_back(checkpoints: Sequence[Checkpoint], target: Checkpoint) -> list[Checkpoint]:
+    """`target` becomes the newest, and what was saved after it is abandoned."""
+    ids = [each.id for each in checkpoints]
+    at = ids.index(target.id) if target.id in ids else len(ids)
+    earlier, later = list(checkpoints[:at]), checkpoints[at + 1 :]
+    undoing = target.passed_over == "abandoned"
+    if undoing:  # The ones just before it were abandoned together with it.
+        for index in reversed(range(at)):
+            if earlier[index].passed_over != "abandoned":
+                break
+            earlier[index] = earlier[index].but(passed_over=None)
+    # An earlier rollback moved its own target, which may be an ancestor, behind this one.
+    ancestors = [each for each in later if undoing and each.time < target.time]
+    abandoned = [
+        each.but(passed_over=each.passed_over or "abandoned", ignored=None)
+        for each in later
+        if each not in ancestors
+    ]
+    return [*earlier, *ancestors, *abandoned, target.but(passed_over=None)]

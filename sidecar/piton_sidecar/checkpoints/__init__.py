@@ -1,1 +1,0 @@
-"""From the checkpoint directory to the bucket, and back."""

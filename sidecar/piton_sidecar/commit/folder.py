@@ -1,0 +1,67 @@
+"""Filling the folder of one id. No key may get two contents: a put that timed out can land late."""
+
+from collections.abc import Callable, Mapping
+from typing import Literal
+
+from piton.errors import ChangedError
+from piton.run.garbage import note_uploads
+from piton.run.names import key_for
+from piton.transfer import Stored, Transfer, Upload
+from piton_sidecar.commit.pins import Pins
+from piton_sidecar.layouts import names
+
+Versions = Mapping[str, object]
+"""By path. Paths with equal versions are names of one file."""
+
+
+class UploadFolder:
+    def __init__(self, area: Literal["checkpoints", "files"], owner_id: str) -> None:
+        self.id = owner_id
+        self.sent: dict[str, Stored] = {}
+        self.has_unrecorded = False
+        """It may hold objects that no journal entry names."""
+        self._area = area
+        self._tried: dict[str, object] = {}
+
+    def fits(self, versions: Versions) -> bool:
+        """Whether all that was ever sent here belongs to these files."""
+        return all(versions.get(path) == version for path, version in self._tried.items())
+
+    def send(
+        self,
+        transfer: Transfer,
+        pins: Pins,
+        versions: Versions,
+        previous: Callable[[str], Stored | None],
+    ) -> None:
+        """A file that is not pinned is copied inside the store, from what `previous` gives."""
+        todo = {path: version for path, version in versions.items() if path not in self.sent}
+        objects = {self._tried[path]: stored for path, stored in self.sent.items()}
+        first = {
+            version: path for path, version in reversed(todo.items()) if version not in objects
+        }
+        self._tried |= todo
+        self.has_unrecorded |= bool(todo)
+        keys = {path: f"{self._area}/{self.id}/{key_for(path)}" for path in first.values()}
+        pinned = [path for path in keys if path in pins.sources]
+        copies = {path: old for path in keys.keys() - set(pinned) if (old := previous(path))}
+        uploads = [Upload(keys[path], pins.sources[path], previous(path)) for path in pinned]
+        try:
+            note_uploads(transfer.store, self.id, uploads)
+            contents = dict(zip(pinned, transfer.upload(uploads), strict=True))
+            pins.verify()
+        except (ChangedError, FileNotFoundError) as error:
+            self._tried |= dict.fromkeys(todo, object())
+            raise ChangedError(str(error)) from error
+        transfer.copy(transfer.store, [(old, keys[path]) for path, old in sorted(copies.items())])
+        contents |= {path: old.content for path, old in copies.items()}
+        objects |= {todo[path]: Stored(key, contents[path]) for path, key in keys.items()}
+        self.sent |= {path: objects[version] for path, version in todo.items()}
+
+
+def counterpart(path: str) -> str:
+    """The same for a file in each save, and different for each shard."""
+    folder, _, name = path.rpartition("/")
+    if any(map(str.isdigit, folder)):
+        return f"{names.template(folder)}/{name}"
+    return names.template(path)

@@ -1,0 +1,75 @@
+"""What a volume remembers of its part in a run, from one sidecar to the next."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from piton.run import Checkpoint, Entry, FileRecord
+from piton.run.names import unescape
+from piton_sidecar.disk.tree import FileStat, Tree, describe, scan
+from piton_sidecar.runtime.node_config import read_json, write_json
+
+RESTORING = "restoring"
+"""In place of a manifest: what is on the disk may be half of a restore."""
+_NAME, _FORMAT_1_NAME = "volume.json", "ledger.json"
+
+_REMEMBERED_SHARES = 64
+
+Versions = dict[str, list[object]]
+
+
+def versions_of(files: Tree) -> Versions:
+    """As JSON keeps them."""
+    return {path: list(stat.version) for path, stat in files.items() if stat.kind != "dir"}
+
+
+@dataclass
+class VolumeState:
+    work_dir: Path
+    url: str
+    heads: list[str | None] = field(default_factory=list)
+    """The manifest of the run's newest checkpoint, and during a commit that of the next too."""
+    restored_id: str | None = None
+    foreign: Versions = field(default_factory=dict)
+    """What a restore put here, and is not this node's to store in this run."""
+    init: tuple[str, list[str]] | None = None
+    """The name and the files of another run's checkpoint that this run started from."""
+    shares: dict[str, Versions] = field(default_factory=dict)
+    """With several nodes: the names that have had shares from them, and this node's share."""
+
+    @classmethod
+    def load(cls, work_dir: Path, url: str) -> "VolumeState | None":
+        if saved := read_json(work_dir / _NAME):
+            return cls(work_dir, **saved) if saved["url"] == url else None
+        if (saved := read_json(work_dir / _FORMAT_1_NAME)) and saved["url"] == url:
+            return cls(work_dir, url, [saved["head"]])
+        return None
+
+    def save(self) -> None:
+        with suppress(OSError):  # A full disk is when the last checkpoint matters most.
+            self.write()
+
+    def write(self) -> None:
+        fields = {name: value for name, value in vars(self).items() if name != "work_dir"}
+        write_json(self.work_dir / _NAME, fields)
+        (self.work_dir / _FORMAT_1_NAME).unlink(missing_ok=True)
+
+    def continues(self, entry: Entry) -> bool:
+        """Whether no other disk has moved the run on, and no rollback has moved it back."""
+        return (entry.newest.manifest if entry.newest else None) in self.heads
+
+    def is_foreign(self, path: str, stat: FileStat) -> bool:
+        return stat.kind != "dir" and self.foreign.get(path) == list(stat.version)
+
+    def note_init(self, checkpoint: Checkpoint, files: Iterable[FileRecord], root: Path) -> None:
+        stats = {file.path: stat for file in files if (stat := describe(root / file.path))}
+        self.foreign = versions_of(stats)
+        self.init = unescape(checkpoint.name), list(self.foreign)
+
+    def note_all_as_foreign(self, root: Path) -> None:
+        self.foreign = versions_of(scan(root))
+
+    def note_share(self, name: str, versions: Versions) -> None:
+        self.shares = dict([*list(self.shares.items())[-_REMEMBERED_SHARES:], (name, versions)])
+        self.save()

@@ -1,0 +1,59 @@
+"""Looking into the files of a real directory. Each version of a file is read once."""
+
+import csv
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, cast
+
+from piton.errors import DamagedError
+from piton_sidecar.disk.tree import FileStat, describe
+from piton_sidecar.disk.writers import is_open_for_writing
+from piton_sidecar.formats import checks
+from piton_sidecar.formats.contents import CHANGING, OPEN, Contents, T
+
+
+class DiskInspector:
+    def __init__(self, root: Path) -> None:
+        self._root = root
+        self._contents: dict[str, tuple[object, Contents]] = {}
+        self._parsed: dict[str, tuple[object, dict[Callable[[bytes], Any], Any]]] = {}
+
+    def contents(self, path: str, stat: FileStat) -> Contents:
+        version, contents = self._contents.get(path, (None, Contents()))
+        if version == stat.version:
+            return contents
+        file = f"{self._root}/{path}"
+        if is_open_for_writing(file):
+            return Contents(OPEN, is_database=checks.is_database(file))
+        contents = checks.examine(file)
+        if not self._is_current(file, stat):
+            return Contents(CHANGING, is_database=contents.is_database)
+        if not contents.unreadable:
+            self._contents[path] = stat.version, contents
+        return contents
+
+    def parse(self, path: str, stat: FileStat, parser: Callable[[bytes], T]) -> T | None:
+        if self._parsed.get(path, (None,))[0] != stat.version:
+            self._parsed[path] = stat.version, {}
+        parsed = self._parsed[path][1]
+        if parser not in parsed and stat.size <= checks.MAX_JSON:
+            try:
+                with checks.open_regular(self._root / path) as file:
+                    parsed[parser] = parser(file.read(stat.size))
+            except (ValueError, RecursionError, csv.Error, DamagedError):
+                parsed[parser] = None
+            except OSError:
+                return None
+        return cast(T | None, parsed.get(parser))
+
+    def forget(self, path: str) -> None:
+        self._contents.pop(path, None)
+        self._parsed.pop(path, None)
+
+    @staticmethod
+    def _is_current(file: str, stat: FileStat) -> bool:
+        with suppress(OSError):  # Then it could not be examined either, which is its flaw.
+            now = describe(file)
+            return now is not None and now.version == stat.version
+        return True

@@ -1,0 +1,420 @@
+"""Follows the saves in a directory of one layout, from one look at it to the next."""
+
+import itertools
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+
+from piton_sidecar.disk.tree import FileStat, Tree
+from piton_sidecar.formats.contents import OPEN, Inspector
+from piton_sidecar.layouts import markers, names, replay
+from piton_sidecar.layouts.boundaries import Boundaries
+from piton_sidecar.layouts.candidates import Candidate, Directory, TrainerState
+from piton_sidecar.layouts.history import History, SavePattern
+from piton_sidecar.layouts.judge import Judge
+from piton_sidecar.layouts.labels import Labeller, Rank, Use
+from piton_sidecar.layouts.members import Members
+from piton_sidecar.layouts.patterns import pattern_of
+from piton_sidecar.layouts.saves import Deletion, Part, Save, Write
+from piton_sidecar.layouts.scratch import Scratch
+from piton_sidecar.layouts.verdicts import Verdicts
+
+_SECOND_NS = 10**9
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """What of the directory is in the bucket already."""
+
+    head: Candidate | None = None
+    """The run's newest checkpoint. Its files need not all be on the disk."""
+    head_id: str | None = None
+    is_stored: Callable[[str, FileStat], bool] = lambda path, stat: False
+    backfills: bool = False
+    """Saves before the head are still to be stored. Otherwise retention may have deleted them."""
+
+
+class SaveTracker:
+    def __init__(
+        self, labeller: Labeller, inspector: Inspector, history: History, nodes: int = 1
+    ) -> None:
+        self.labeller, self.history, self.nodes = labeller, history, nodes
+        self.directory = Directory({}, inspector)
+        self.boundaries = Boundaries(labeller, history)
+        self.members = Members(labeller, history)
+        self.scratch = Scratch(labeller, history)
+        self.saves: list[Save] = []
+        """In the order of saving: those that are on the disk, and the last few."""
+        self.head: Save | None = None
+        self.unstored: dict[Use, set[str]] = {
+            use: set() for use in ("ignored", "temporary", "log", "pointer")
+        }
+        self.written: dict[str, int] = {}
+        """The number of each path's last write or deletion."""
+        self.rewrites: Counter[str] = Counter()
+        """How often each path was written again, in whole, since the last save began."""
+        self.held_open: set[str] = set()
+        self.trainer: TrainerState = "running"
+        self.now = 0.0
+        self._verdicts = Verdicts(self.members, self.scratch, self.saves)
+        self._numbers, self._looks = itertools.count(1), 0
+        self._unjudged: set[Save] = set()
+        self._temporary_at = self._scratch_due = 0.0
+
+    @property
+    def judge(self) -> Judge:
+        return Judge(
+            self.directory, self.labeller, self.history, self.trainer, self.now, self.nodes
+        )
+
+    def begin(self, tree: Tree, baseline: Baseline, now: float, trainer: TrainerState) -> None:
+        """Replay what is on the disk, with the stored saves first."""
+        self.directory, self.now, self.trainer = self._at(tree), now, trainer
+        files = {path: stat for path, stat in tree.items() if self._admit(path, stat)}
+        labeller, head = self.labeller, baseline.head
+        own = {path for path, stat in (head.files if head else {}).items() if self._has(path, stat)}
+        copied = trainer == "unwatched" and replay.was_copied(files, labeller)
+
+        def place(path: str, stat: FileStat) -> tuple[object, ...]:
+            time = 0 if copied else replay.written_ns(stat)
+            return time, replay.natural_key(path, stat, labeller)
+
+        present = {path: files[path] for path in own if path in files}
+        weighty = {p: s for p, s in present.items() if labeller.rank(p, s) >= Rank.OCCASIONAL}
+        boundary = min((place(*item) for item in (weighty or present).items()), default=None)
+        earlier, later = list[str](), list[str]()
+        for path in sorted(files.keys() - own, key=lambda path: place(path, files[path])):
+            stored = baseline.is_stored(path, files[path])
+            if stored and not labeller.label(path).root:
+                continue
+            before = stored or (boundary is not None and place(path, files[path]) < boundary)
+            (earlier if before else later).append(path)
+        learns = not self.history.patterns
+        for path in earlier:
+            self._add(path, 0 if copied else replay.written_ns(files[path]), learns=learns)
+        self._adopt(baseline, copied)
+        for path in later:
+            self._add(path, 0 if copied else replay.written_ns(files[path]))
+        self.boundaries.watching = True
+        self._judge_changed()
+
+    def observe(
+        self,
+        tree: Tree,
+        changed: Tree,
+        removed: Collection[str],
+        order: Mapping[str, int],
+        now: float,
+        trainer: TrainerState,
+    ) -> None:
+        """`order` tells apart writes that have the same time."""
+        old, self._looks = self.directory.tree, self._looks + 1
+        if trainer != self.trainer:
+            self._unjudged.update(save for save in self.saves if not save.complete)
+        if not (trainer == self.trainer == "gone"):  # The silence of a dead trainer is no rest.
+            self.now = now
+        self.directory, self.trainer = self._at(tree), trainer
+        by_inode = {stat.inode: stat for stat in changed.values() if stat.kind == "file"}
+        for path in removed:
+            renamed = by_inode.get(old[path].inode)
+            if renamed and renamed.ctime_ns - renamed.mtime_ns < _SECOND_NS:
+                self._drop_temporary(path)
+            self._remove(path, renamed=renamed is not None)
+        for path in order.keys() - tree.keys() - old.keys():
+            self.scratch.came_and_went(path, self.boundaries.last, changed)
+        writes = []
+        for path, stat in changed.items():
+            if path in old and old[path].version == stat.version:
+                self._restat(path, stat)
+            elif self._admit(path, stat):
+                # A file that is moved or copied into place keeps an earlier mtime.
+                moved = stat.ctime_ns - stat.mtime_ns > _SECOND_NS
+                time = stat.ctime_ns if moved else replay.written_ns(stat)
+                key = replay.natural_key(path, stat, self.labeller)
+                writes.append((time, order.get(path, -1), key, path))
+        for time, _, _, path in sorted(writes):
+            self._add(path, time)
+        self._judge_changed()
+
+    @property
+    def recheck_in(self) -> float | None:
+        """Seconds until a verdict may change with no change on disk."""
+        waits = [p.recheck_in for save in self._unjudged for p in save.problems if p.recheck_in]
+        waits += [self._scratch_due - self.now] if self._scratch_due else []
+        return min(waits, default=None)
+
+    def pattern(self, save: Save, pause: float | None = None) -> SavePattern:
+        files = save.candidate.files if save.candidate else {}
+        intact = save.candidate and all(self._has(*item) for item in files.items())
+        rules = self.labeller.rules
+        counted = (
+            markers.counted(save.candidate, self.directory, rules)
+            if intact and save.candidate
+            else ()
+        )
+        return pattern_of(save, counted, pause)
+
+    def rejudge(self, save: Save) -> None:
+        self._unjudged.add(save)
+        self._judge_changed()
+
+    def withdraw(self, save: Save) -> None:
+        """It only touched the files of the save that it `rewrites`."""
+        earlier, index = save.rewrites, self.saves.index(save)
+        del self.saves[index]
+        self._unjudged.discard(save)
+        before = self.saves[index - 1] if index else None
+        if before:
+            before.successor = save.successor
+        if self.boundaries.last is save:
+            self.boundaries.between |= save.leading
+        index_of = self.boundaries.by_identity
+        for identity in [identity for identity, each in index_of.items() if each is save]:
+            del index_of[identity]
+        if self.boundaries.last is save:
+            self.boundaries.last = before
+        for series, part in save.parts.items() if earlier else ():
+            if earlier:
+                earlier.parts.setdefault(series, part).files.update(part.files)
+                self.boundaries.by_identity[part.label.identity] = earlier
+                self._claim(earlier, part.first)
+                self._unjudged.add(earlier)
+
+    def _at(self, tree: Tree) -> Directory:
+        return Directory(tree, self.directory.inspector)
+
+    def _has(self, path: str, stat: FileStat) -> bool:
+        return self.directory.has(path, stat)
+
+    def _admit(self, path: str, stat: FileStat) -> bool:
+        """Whether it is a file or link that may be part of a save."""
+        use = self.labeller.use(path, stat)
+        if use == "stored":
+            self.unstored["pointer"].discard(path)
+            self.members.add(path)
+            return stat.kind != "dir"
+        self.unstored[use].add(path)
+        if use == "temporary" and stat.size:
+            self._temporary_at = self.now
+        elif use == "pointer":
+            self._verdicts.see_pointer(path, stat)
+            self._unjudged.update(save for save in self.saves[-4:] if not save.complete)
+            self._unjudged.update(self.saves[-1:])
+        return False
+
+    def _write(self, path: str, stat: FileStat, time_ns: int) -> Write:
+        label, rank = self.labeller.label(path), self.labeller.rank(path, stat)
+        return Write(path, stat, label, rank, time_ns / 1e9, next(self._numbers), self._looks)
+
+    def _add(self, path: str, time_ns: int, *, learns: bool = True) -> None:
+        write = self._write(path, self.directory.tree[path], time_ns)
+        if path in self.written and not self.directory.contents(path).flaw:
+            self.rewrites[path] += 1
+        self.written[path] = write.number
+        if path in self.held_open and self.directory.contents(path).flaw == OPEN:
+            return
+        self.held_open.discard(path)
+        if self.scratch.takes(write):
+            self._unjudged.update(self.saves[-1:])
+            return
+        last = self.boundaries.last
+        if last and self.boundaries.can_open(write):
+            self._release_open_files(last, write)
+            if last.vanished and write.label.series in last.parts:
+                self.scratch.settle(last, self.now, ended=True)
+                if self.scratch.takes(write):
+                    return
+        last = self.boundaries.last
+        save = self.boundaries.add(write, self.now)
+        if save and save is self.boundaries.last and save is not last:
+            self.saves.append(save)
+            self.rewrites.clear()
+            if last:
+                self._close(last, save, learns=learns)
+        if save:
+            self._claim(save, write)
+            self._unjudged.add(save)
+        part = save.part_with(path, write.label.series) if save else None
+        if part := part or self.boundaries.between.get(write.label.series):
+            self._inspect(part)
+
+    def _claim(self, save: Save, write: Write) -> None:
+        """A numbered folder is its save's, with what lay in it before the weights came."""
+        member = self.members.find(write.label)
+        if member is None or not save.has_root(write.label.root) or member.save is save:
+            return
+        earlier, member.save = member.save, save
+        if earlier is None and self._verdicts.owns_folder(save, write.label, self.labeller):
+            for path in sorted(member.paths - save.paths() - self.scratch.present.keys()):
+                if (stat := self.directory.tree[path]).kind != "dir" and path in self.written:
+                    before = self._write(path, stat, replay.written_ns(stat))._replace(number=0)
+                    save.leading.pop(before.label.series, None)
+                    save.parts.setdefault(before.label.series, Part.of(before)).add(before)
+
+    def _release_open_files(self, last: Save, write: Write) -> None:
+        """A file that stays open while the trainer saves, such as a mapped buffer, is no save."""
+        for part in list(last.parts.values()):
+            if part.rank < Rank.MODEL and write.at - part.began > 1 and not part.whole:
+                for path in [p for p in part.files if p != write.path]:
+                    if self.directory.contents(path).flaw == OPEN and len(part.files) == 1:
+                        last.remove(path)
+                        self.held_open.add(path)
+        if not last.parts and last is not self.head:
+            self.withdraw(last)
+
+    def _close(self, save: Save, successor: Save, *, learns: bool) -> None:
+        for part in successor.parts.values():
+            self._claim(successor, part.first)
+        self.scratch.settle(save, self.now, ended=True)
+        if save.moved_on:
+            self.scratch.outlived(save)
+        if save.rewrites and not save.state() and save.rewrites.state():
+            self.withdraw(save)
+        elif not save.learned and save.parts:
+            self._judge(save, confirm=False)
+            save.learned = True
+            self._unjudged.add(save)
+            if learns and self._is_typical(save, successor):
+                self._learn(save, successor)
+        self._forget_old_saves()
+
+    def _is_typical(self, save: Save, successor: Save) -> bool:
+        proofs = [problem for problem in save.proofs or () if not problem.elsewhere]
+        on_disk = [path for path, stat in save.state().items() if self._has(path, stat)]
+        if self.labeller.has_marker or any(self.directory.contents(p).flaw for p in on_disk):
+            return bool(save.complete) or not proofs
+        return not successor.unsure_start and bool(save.moved_on or save.complete or not save.known)
+
+    def _learn(self, save: Save, successor: Save) -> None:
+        pause = max(0.0, successor.began - save.ended) or None
+        pattern = self.pattern(save, pause)._replace(unsure=save.unsure_start)
+        only = self.history.patterns[0] if len(self.history.patterns) == 1 else None
+        # Rotation eats the oldest save file by file, and it is then no measure for others.
+        if only and not self.boundaries.watching and only.usage.keys() < pattern.usage.keys():
+            self.history.replace_only(pattern)
+        else:
+            self.history.add(pattern)
+
+    def _forget_old_saves(self) -> None:
+        if len(self.saves) % 16:
+            return
+        on_disk = {m.save for family in self.members.families.values() for m in family.values()}
+        kept = on_disk.union(self.saves[-4:], [self.head])
+        for save in self.saves:
+            save.rewrites = save.rewrites if save.rewrites in kept else None
+        self.saves[:] = [save for save in self.saves if save in kept]
+        index = self.boundaries.by_identity
+        for identity in [identity for identity, save in index.items() if save not in kept]:
+            del index[identity]
+        self._unjudged &= kept
+
+    def _adopt(self, baseline: Baseline, copied: bool) -> None:
+        """Insert the head, after the saves that came before it."""
+        if not (head := baseline.head):
+            return
+        for save in self.saves:
+            self._judge(save, confirm=False)
+            save.learned = save.moved_on = True
+            files = save.candidate.files if save.candidate else {}
+            if all(
+                baseline.is_stored(*item) for item in files.items() if not names.may_point(*item)
+            ):
+                save.complete = save.stored = save.candidate
+                self._unjudged.discard(save)
+            save.passed_over = not (save.stored or baseline.backfills)
+        save = Save(next(self._numbers), self.now, self.now, learned=True)
+        writes = [
+            self._write(path, stat, 0 if copied else replay.written_ns(stat))
+            for path, stat in sorted(head.files.items(), key=lambda item: item[1].mtime_ns)
+        ]
+        roots = {each.label.root for each in writes if self.boundaries.can_open(each)} - {""}
+        for write in writes:
+            weighty = self.boundaries.can_open(write) or write.label.root in roots
+            parts = save.parts if weighty else save.trailing if save.parts else save.leading
+            parts.setdefault(write.label.series, Part.of(write)).add(write)
+            if self._has(write.path, write.stat):
+                self._inspect(parts[write.label.series])
+            else:
+                save.vanished[write.path] = Deletion(self.now, renamed=False)
+        save.known, save.checkpoint_id = frozenset(save.parts), baseline.head_id
+        save.candidate = save.complete = save.stored = head
+        self.head = save
+        self.saves.append(save)
+        if save.parts:
+            self.boundaries.insert(save)
+            for part in save.parts.values():
+                self._claim(save, part.first)
+            if not any(map(self.history.samples, save.parts)):
+                self.history.add(self.pattern(save))
+
+    def _drop_temporary(self, path: str) -> None:
+        """It was renamed as soon as it was written."""
+        save, series = self.boundaries.holder(path), self.labeller.label(path).series
+        was_saved = save and save.complete and path in save.complete.state
+        if was_saved or self.history.role(series) == "part" or path not in self.written:
+            return
+        self.history.transient.add(series)
+        if save:
+            save.remove(path)
+            self._unjudged.add(save)
+            if not save.parts and save is not self.head:
+                self.withdraw(save)
+
+    def _remove(self, path: str, *, renamed: bool) -> None:
+        save, label = self.boundaries.holder(path), self.labeller.label(path)
+        if save:
+            save.vanished[path] = Deletion(self.now, renamed)
+            self._unjudged.add(save)
+        self.boundaries.forget(path, label.series)
+        if self.scratch.present.pop(path, None):
+            self._unjudged.update(self.saves[-2:])
+        if not any(path in paths for paths in self.unstored.values()):
+            self.written[path] = next(self._numbers)
+        self.members.remove(path, None if renamed else self.boundaries.last)
+        for paths in (*self.unstored.values(), self.held_open):
+            paths.discard(path)
+        self.labeller.forget(path)
+        self.directory.inspector.forget(path)
+
+    def _restat(self, path: str, stat: FileStat) -> None:
+        """Only its mode or its ctime has changed."""
+        save = self.boundaries.holder(path) if stat.kind != "dir" else None
+        part = save.part_with(path, self.labeller.label(path).series) if save else None
+        if save and part and part.files[path].version == stat.version:
+            part.files[path] = stat
+            self._unjudged.add(save)
+
+    def _inspect(self, part: Part) -> None:
+        for path in part.files.keys() - part.whole.keys():
+            if self._has(path, part.files[path]):
+                contents = self.directory.contents(path)
+                if contents.flaw is None and (part.files[path].size or part.rank < Rank.OCCASIONAL):
+                    part.whole[path] = contents.checked
+
+    def _judge_changed(self) -> None:
+        last, self._scratch_due = self.boundaries.last, 0.0
+        for part in self.boundaries.between.values():
+            self._inspect(part)
+        if last and self.trainer in ("running", "succeeded"):
+            succeeded = self.trainer == "succeeded"
+            if wait := self.scratch.settle(last, self.now, ended=succeeded):
+                self._scratch_due = self.now + wait
+            if succeeded and last.rewrites and not last.state() and last.rewrites.state():
+                self.withdraw(last)
+        if last and last.candidate is None and self.labeller.rules.needs:
+            self._judge(last, confirm=False)  # The save before may need it.
+        for save in sorted(self._unjudged, key=lambda save: save.number):
+            self._judge(save)
+            waits = any(problem.recheck_in for problem in save.problems)
+            if not (waits or (save is last and (save.problems or save.vanished))):
+                self._unjudged.discard(save)
+
+    def _judge(self, save: Save, *, confirm: bool = True) -> None:
+        if not save.parts:
+            return
+        for part in save.all_parts():
+            self._inspect(part)
+        idle_since = save.touched_at
+        if any(self.directory.tree[path].size for path in self.unstored["temporary"]):
+            idle_since = max(idle_since, self._temporary_at)
+        self._verdicts.update(save, self.judge, idle_since, confirm=confirm)

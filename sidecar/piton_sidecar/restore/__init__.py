@@ -1,0 +1,1 @@
+"""From the bucket to a directory: a pure plan, and one executor that fetches and installs."""

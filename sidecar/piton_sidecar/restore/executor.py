@@ -1,0 +1,187 @@
+"""Making a directory what it was after one save."""
+
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from piton.config import Layout
+from piton.errors import DamagedError, NotFoundError
+from piton.run import Catalog, Checkpoint, Entry, FileRecord, Journal, SideFiles
+from piton.run.catalog import Files, Listing
+from piton.run.manifest import overlay
+from piton.run.names import id_in
+from piton.transfer import Transfer
+from piton_sidecar.disk.tree import scan
+from piton_sidecar.formats.inspector import DiskInspector
+from piton_sidecar.layouts.history import History
+from piton_sidecar.layouts.timeline import Timeline
+from piton_sidecar.restore.plan import files_to_restore, plan_restore, resume_path
+from piton_sidecar.restore.staging import Staging
+from piton_sidecar.runtime.status import StatusReporter, some
+
+Select = Callable[[Sequence[FileRecord]], list[FileRecord]]
+
+
+class RestoreExecutor:
+    """Call `stage` as often as damage requires, then `install`, and always `close`."""
+
+    def __init__(
+        self,
+        root: Path,
+        work_dir: Path,
+        status: StatusReporter,
+        *,
+        layout: Layout | None = None,
+        select: Select = list,
+    ) -> None:
+        self._root, self._status, self._select = root, status, select
+        self._layout = layout or Layout()
+        self._tree = scan(root)
+        self._staging = Staging(root, work_dir, self._tree)
+        self._checkpoint: Checkpoint | None = None
+        self._listing = Listing()
+        self._later_paths: set[str] = set()
+        self._damaged_saves: list[str] = []
+        self.files: list[FileRecord] = []
+        self.beside: list[FileRecord] = []
+        self.damaged_side_files: list[str] = []
+
+    def stage(
+        self,
+        transfer: Transfer,
+        catalog: Catalog,
+        entry: Entry,
+        checkpoint: Checkpoint | None,
+        *,
+        side_files: bool = True,
+    ) -> Checkpoint | None:
+        """Raises if the save's own files are damaged. Any other file is left out, loudly."""
+        snapshot = checkpoint or entry.files
+        self._damaged_saves, self.damaged_side_files = [], []
+        self._checkpoint, self._listing = checkpoint, self._list(catalog, entry, snapshot)
+        if checkpoint and not side_files:
+            exported = {file.path: file for file in catalog.exported(checkpoint)}
+            self._listing = Listing(replace(self._listing.top, files=exported))
+        own, needed = self._listing.own, self._needed(catalog, entry, checkpoint)
+        files = self._select(files_to_restore(self._listing, needed))
+        self._staging.keep_only(files)
+        self._staging.fetch(transfer, [file for file in files if file.path in own])
+        damaged = self._fetch_what_is_whole(transfer, [f for f in files if f.path not in own])
+        if snapshot and (damaged or self._damaged_saves or self.damaged_side_files):
+            _refuse_if_replaced(Journal(transfer.store), entry, snapshot)
+        self.files = self._without(files, damaged)
+        self._later_paths = self._paths_of_later_snapshots(catalog, entry) if self._tree else set()
+        return checkpoint
+
+    def stage_beside(self, transfer: Transfer, catalog: Catalog, entry: Entry) -> None:
+        """Add the side files of a run that has no checkpoint, beneath another run's checkpoint."""
+        side, own = self._list(catalog, entry, entry.files).side(), set(self.files)
+        files = [file for file in overlay(side.values(), own) if file not in own]
+        damaged = self._fetch_what_is_whole(transfer, self._select(files))
+        self.damaged_side_files += damaged.values()
+        self.beside = [file for file in self._select(files) if file not in damaged]
+
+    def install(self, *, share: bool = False) -> None:
+        history = History.decode(self._listing.top.shape)
+        local = Timeline(self._layout, DiskInspector(self._root), history=History(history.layout))
+        local.observe(self._tree, 0.0, "unwatched")
+        local.history.patterns += history.patterns
+        files = [*self.beside, *self.files]
+        plan = plan_restore(files, self._checkpoint, local, self._later_paths, time.time_ns())
+        self._staging.install(plan, share=share)
+        self._report()
+
+    def resume_path(self, root: str) -> str | None:
+        """`root` is the directory as the trainer sees it."""
+        chosen, own = self._checkpoint, self._listing.own
+        # A database alone is restored, but the trainer has saved nothing to resume from.
+        return resume_path(root, chosen, own.values()) if chosen and own else None
+
+    def close(self) -> None:
+        self._staging.clear()
+
+    def _list(
+        self, catalog: Catalog, entry: Entry, snapshot: Checkpoint | SideFiles | None
+    ) -> Listing:
+        try:
+            listing = catalog.listing(snapshot, entry) if snapshot else Listing()
+        except (NotFoundError, DamagedError) as error:
+            if isinstance(snapshot, Checkpoint):
+                raise
+            listing = Listing(damage=str(error))
+        self.damaged_side_files += [listing.damage] if listing.damage else []
+        return listing
+
+    def _needed(self, catalog: Catalog, entry: Entry, checkpoint: Checkpoint | None) -> list[Files]:
+        files: list[Files] = []
+        for needed in filter(None, map(entry.find, checkpoint.needs if checkpoint else ())):
+            try:
+                files.append(catalog.own(needed))
+            except (NotFoundError, DamagedError) as error:
+                self._damaged_saves.append(f"{needed.title}: {error}")
+        return files
+
+    def _fetch_what_is_whole(
+        self, transfer: Transfer, files: Sequence[FileRecord]
+    ) -> dict[FileRecord, str]:
+        try:
+            self._staging.fetch(transfer, files)
+        except (NotFoundError, DamagedError) as error:
+            if len(files) == 1:
+                return {files[0]: str(error)}
+            first = self._fetch_what_is_whole(transfer, files[: len(files) // 2])
+            return first | self._fetch_what_is_whole(transfer, files[len(files) // 2 :])
+        return {}
+
+    def _without(self, files: list[FileRecord], damaged: dict[FileRecord, str]) -> list[FileRecord]:
+        """An earlier save that has a damaged file is left out whole."""
+        saves = set()
+        for file, why in damaged.items():
+            if file.key.startswith("checkpoints/"):
+                saves.add(id_in(file.key))
+                self._damaged_saves.append(f"{file.path}: {why}")
+            else:
+                self.damaged_side_files.append(why)
+        own = self._listing.own
+        lost = {f.path for f in files if f.key and id_in(f.key) in saves and f.path not in own}
+        kept = [file for file in files if file not in damaged and file.path not in lost]
+        emptied = {path.rpartition("/")[0] for path in lost}
+        emptied -= {file.path.rpartition("/")[0] for file in kept if file.kind != "dir"}
+        return [file for file in kept if file.path not in emptied or file.path in own]
+
+    def _paths_of_later_snapshots(self, catalog: Catalog, entry: Entry) -> set[str]:
+        paths: set[str] = set()
+        latest = max(entry.checkpoints, key=lambda each: each.time, default=None)
+        for other in (latest, entry.unconfirmed):
+            if other and other != self._checkpoint:
+                with suppress(NotFoundError, DamagedError):
+                    listing = catalog.listing(other)
+                    paths.update(listing.own, listing.side())
+        return paths - set(self._listing.top.missing)
+
+    def _report(self) -> None:
+        status, checkpoint = self._status, self._checkpoint
+        if self.damaged_side_files:
+            message = f"some side files were not restored: {self.damaged_side_files[0]}"
+            status.warn("FilesDamaged", f"{message}; `piton verify` lists the damage")
+        if self._damaged_saves:
+            message = f"an earlier save is damaged, and was not restored: {self._damaged_saves[0]}"
+            status.warn("NeededCheckpointMissing", f"{message}; `piton verify` lists the damage")
+        if checkpoint and checkpoint.missing:
+            status.warn(
+                "FilesMissing",
+                f"{some(self._listing.top.missing, checkpoint.missing)} had not been stored when "
+                f"{checkpoint.title} was last revised, so each is absent or an earlier version",
+            )
+        if aside := self._staging.aside:
+            message = f"moved {some(self._staging.moved)} to {aside}"
+            status.warn("MovedAside", f"{message}, as the restored checkpoint differs")
+
+
+def _refuse_if_replaced(journal: Journal, entry: Entry, snapshot: Checkpoint | SideFiles) -> None:
+    """A running writer may have replaced the snapshot meanwhile, which is not damage."""
+    later = journal.after(entry)
+    if later and all(each.manifest != snapshot.manifest for each in later.snapshots()):
+        raise NotFoundError(f"{snapshot.manifest} was replaced while it was being read")

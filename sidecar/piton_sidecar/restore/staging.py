@@ -1,0 +1,129 @@
+"""Fetching files beside a directory that may not be empty, and renaming them into it."""
+
+import errno
+import os
+import shutil
+import tempfile
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from piton.errors import DiskError
+from piton.run import FileRecord, fetch_files
+from piton.run.names import parents
+from piton.run.restore import set_attributes
+from piton.transfer import Transfer
+from piton_sidecar.disk.space import what_to_free
+from piton_sidecar.disk.tree import Tree
+from piton_sidecar.restore.plan import RestorePlan
+
+
+class Staging:
+    """Files wait beside the directory, where no framework looks. Nothing in it is destroyed."""
+
+    def __init__(self, root: Path, work_dir: Path, local: Tree) -> None:
+        self._root = root
+        self._work_dir = work_dir
+        self._local = local
+        self._folder = work_dir / "staging"
+        self._staged: dict[FileRecord, str] = {}
+        self._batches = 0
+        self.aside: Path | None = None
+        self.moved: list[str] = []
+        self.clear()
+
+    def clear(self) -> None:
+        shutil.rmtree(self._folder, ignore_errors=True)
+        self._staged = {}
+
+    def keep_only(self, files: Sequence[FileRecord]) -> None:
+        for file in self._staged.keys() - set(files):
+            os.unlink(self._staged.pop(file))
+
+    def fetch(self, transfer: Transfer, files: Sequence[FileRecord]) -> None:
+        """Fetch what the directory lacks. The directory is not touched."""
+        files = [file for file in files if file.kind != "dir" and file not in self._staged]
+        with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
+            local = [file for file in files if file.path in self._local]
+            verdicts = pool.map(lambda file: self._is_present(transfer, file), local)
+        present = {file.path for file, same in zip(local, verdicts, strict=True) if same}
+        if not (missing := [file for file in files if file.path not in present]):
+            return
+        self._batches += 1
+        folder = self._folder / str(self._batches)
+        try:
+            folder.mkdir(parents=True)
+            size = sum({file.key: file.size for file in missing}.values())
+            if size > (free := shutil.disk_usage(folder).free):
+                raise DiskError(
+                    f"restoring to {self._root} takes {size:,} bytes, and {free:,} are free; "
+                    f"{what_to_free([self._root], self._work_dir)}"
+                )
+            fetch_files(transfer, missing, folder)
+        except BaseException as error:
+            shutil.rmtree(folder, ignore_errors=True)
+            self._explain(error)
+            raise
+        self._staged |= {file: f"{folder}/{file.path}" for file in missing}
+
+    def install(self, plan: RestorePlan, *, share: bool) -> None:
+        """Pointers arrive last. `share` lets any user change what is restored."""
+        files = plan.files
+        folders = {parent for file in files for parent in parents(file.path)}
+        folders |= {file.path for file in files if file.kind == "dir"}
+        in_the_way = {path for path in folders if self._kind(path) not in (None, "dir")}
+        in_the_way |= {f.path for f in files if f in self._staged and f.path in self._local}
+        try:
+            self._move_aside(in_the_way | plan.evict)
+            for folder in sorted(folders):
+                (self._root / folder).mkdir(exist_ok=True)
+                if share:
+                    (self._root / folder).chmod(0o777)
+            for file in sorted(files, key=lambda file: file.pointer):
+                if file in self._staged:
+                    os.rename(self._staged[file], f"{self._root}/{file.path}")
+            unset = [file for file in files if not self._has_attributes(file, share=share)]
+            set_attributes(unset, self._root, share=share)
+        except OSError as error:
+            self._explain(error)
+            raise
+        self.clear()
+
+    def _explain(self, error: BaseException) -> None:
+        if isinstance(error, OSError) and error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise DiskError(
+                f"cannot restore to {self._root}: {error}; check the volume's owner and mode"
+            ) from error
+
+    def _kind(self, path: str) -> str | None:
+        return self._local[path].kind if path in self._local else None
+
+    def _has_attributes(self, file: FileRecord, *, share: bool) -> bool:
+        if file.kind == "dir":
+            return False
+        if file in self._staged:
+            return not share
+        old = self._local[file.path]
+        # Setting the attributes brings back a ctime that another machine left in the future.
+        same = (old.mtime_ns, old.mode) == (file.mtime_ns, file.mode)
+        return same and old.ctime_ns <= time.time_ns()
+
+    def _is_present(self, transfer: Transfer, file: FileRecord) -> bool:
+        stat = self._local[file.path]
+        if stat.kind != file.kind or stat.size != file.size:
+            return False
+        if file.content is None:
+            return stat.target == file.target
+        return transfer.matches(self._root / file.path, file.content)
+
+    def _move_aside(self, paths: set[str]) -> None:
+        for path in sorted(paths):
+            if paths.isdisjoint(parents(path)) and os.path.lexists(self._root / path):
+                if self.aside is None:
+                    (self._work_dir / "aside").mkdir(exist_ok=True)
+                    stamp = time.strftime("%Y%m%dT%H%M%SZ-", time.gmtime())
+                    self.aside = Path(tempfile.mkdtemp(prefix=stamp, dir=self._work_dir / "aside"))
+                (self.aside / path).parent.mkdir(parents=True, exist_ok=True)
+                (self._root / path).rename(self.aside / path)
+                self.moved.append(path)

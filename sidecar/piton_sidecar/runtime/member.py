@@ -1,0 +1,279 @@
+"""A node other than 0: it restores what node 0 names, and sends its share when asked."""
+
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from piton.errors import (
+    AlreadyExistsError,
+    ConfigError,
+    DamagedError,
+    LockLostError,
+    NotFoundError,
+    PitonError,
+)
+from piton.run import Catalog, Checkpoint, Entry, Liveness
+from piton.run.entry import Start
+from piton_sidecar.group import shared_volumes
+from piton_sidecar.group.coordinator import NodeFailedError
+from piton_sidecar.group.messages import Claim, Messages, Note, Restored
+from piton_sidecar.group.shard_uploader import ShardUploader
+from piton_sidecar.restore.executor import RestoreExecutor
+from piton_sidecar.restore.plan import resume_path
+from piton_sidecar.runtime.lease import probe
+from piton_sidecar.runtime.node import TICK, Node
+from piton_sidecar.runtime.node_config import Session
+from piton_sidecar.runtime.status import summary
+
+IDLE_POLL = 1.05
+"""With the time of the request itself, under one a second."""
+BUSY_POLL = 0.3
+LINGER_SECONDS = 15.0
+"""After a failure, how long a node stays for rounds that node 0 may still begin."""
+
+
+class _NewGenerationError(PitonError):
+    pass
+
+
+class Member(Node):
+    _entry: Entry | None = None
+    _uploader: ShardUploader | None = None
+    _resume_path: str | None = None
+    """On a volume that node 0 restores for all."""
+    _damage: str | None = None
+    _polled_at = 0.0
+    _news_at = 0.0
+
+    def prepare(self) -> None:
+        config, control, session = self.config, self.control, self.config.session()
+        self.prepare_disk(started=session.started)
+        self._journal = probe(control, self.store, config.job.storage)
+        while not (session.started and session.generation):
+            with suppress(_NewGenerationError):
+                session = self._join()
+        self.status.resolve("waiting")
+        config.save_session(session)
+        self._generation = session.generation
+        self._messages = Messages(self._journal, session.generation)
+        settings = config.job.checkpoints
+        if settings and not settings.shared:
+            directory = self.watch(settings)
+            directory.trainer = lambda: control.trainer
+            self._uploader = ShardUploader(
+                directory, self.transfer, self.volume, self.status, config.rank, self._messages
+            )
+        self.start_workers(
+            session.generation, lambda: _round_is_open(self._entry), session.shared_paths
+        )
+
+    def tick(self) -> None:
+        waiting = self.waiters.take()
+        entry = self._serve(fresh=waiting)
+        if waiting and not (
+            self._uploader and (self._uploader.unshared() or _round_is_open(entry))
+        ):
+            self.waiters.answer()
+
+    def flush(self) -> None:
+        self._serve(fresh=True)
+        if self.control.trainer == "succeeded":
+            self._finish()
+        else:
+            self._leave()
+
+    def close(self) -> None:
+        super().close()
+        if self._uploader:
+            self._uploader.close()
+
+    def _join(self) -> Session:
+        config, entry = self.config, self._await("to take the lock", self._is_my_launch)
+        generation, messages = entry.generation, Messages(self._journal, entry.generation)
+        nodes = entry.group.nodes if entry.group else 1
+        if nodes != config.job.nodes:
+            raise ConfigError(f"node 0 has {nodes} nodes and this one {config.job.nodes}")
+        self._claim(messages, generation)
+        restorer, chosen, start, shared = None, None, None, []
+        settings = config.job.checkpoints
+        try:
+            while not (entry.ready and start == _start_of(entry)):
+                if (named := _start_of(entry)) and named != start:
+                    if settings and not settings.shared and restorer is None:
+                        restorer = self.restorer(settings)
+                    shared = [
+                        path
+                        for path in config.mirrored_paths()
+                        if shared_volumes.is_marked(config.local(path), generation)
+                    ]
+                    start, chosen = named, self._restore(messages, entry, named, restorer)
+                else:
+                    entry = self._await("to start the group", _later_than(entry), generation)
+            if self._damage:  # A restarted sidecar can meet what its first restore did not.
+                raise NodeFailedError(f"cannot restore what the others began from: {self._damage}")
+            if start and restorer and settings:
+                self.install(restorer, settings, start.kind, chosen, head="shared by nodes")
+            elif start:
+                self.announce_start(start.kind, chosen, self._resume_path)
+        finally:
+            if restorer:
+                restorer.close()
+        return Session(generation, started=True, shared_paths=shared)
+
+    def _is_my_launch(self, entry: Entry) -> bool:
+        me, other = self.config.holder, entry.holder
+        if me.job == other.job and (other.attempt_number or 0) > (me.attempt_number or 0):
+            raise LockLostError(f"{self.store.url} belongs to a later attempt, {other.name}")
+        return entry.state == "held" and (me.job, me.attempt) == (other.job, other.attempt)
+
+    def _claim(self, messages: Messages, generation: str) -> None:
+        holder, rank = self.config.holder, self.config.rank
+
+        def claim() -> bool:
+            try:
+                messages.post_once(f"claims/{rank}", Claim(name=holder.name, token=holder.token))
+            except AlreadyExistsError:
+                note = Note(kind="rival", rank=rank, token=holder.token)
+                messages.post(note.key, note)
+                return False
+            return True
+
+        if not self.control.retry("nodes", claim):
+            why = f"to begin anew: another process is node {rank} of this launch"
+            self._await(why, lambda entry: False, generation)
+
+    def _restore(
+        self, messages: Messages, entry: Entry, start: Start, restorer: RestoreExecutor | None
+    ) -> Checkpoint | None:
+        self.status.resolve("waiting")
+        self.control.enter("Restoring")
+
+        def stage() -> tuple[Checkpoint | None, Restored]:
+            try:
+                return self._stage(entry, start, restorer), Restored()
+            except (NotFoundError, DamagedError) as error:
+                return None, Restored(damage=str(error)[:1000])
+
+        chosen, report = self.control.retry("restore", stage)
+        self._damage = report.damage
+        key = f"restored/{start.number}/{self.config.rank}"
+        self.control.retry("nodes", lambda: messages.post(key, report))
+        return chosen
+
+    def _stage(
+        self, entry: Entry, start: Start, restorer: RestoreExecutor | None
+    ) -> Checkpoint | None:
+        settings, self._resume_path = self.config.job.checkpoints, None
+        if settings is None:
+            return None
+        journal = self.init_journal(settings) if start.kind == "init" else None
+        source = journal.newest() if journal else entry
+        chosen = source.find(start.checkpoint) if source else None
+        if source is None or (chosen is None and start.kind != "fresh"):
+            raise NotFoundError(f"{start.checkpoint} has been pruned")
+        transfer = self.transfer_for(journal.store) if journal else self.transfer
+        catalog = Catalog(transfer.store)
+        if restorer:
+            restorer.stage(transfer, catalog, source, chosen, side_files=journal is None)
+            if journal:
+                restorer.stage_beside(self.transfer, Catalog(self.store), entry)
+        elif chosen:
+            self._resume_path = resume_path(settings.path, chosen, catalog.own(chosen).values())
+        return chosen
+
+    def _await(
+        self, what: str, wanted: Callable[[Entry], bool], generation: str | None = None
+    ) -> Entry:
+        since = time.monotonic()
+        while True:
+            entry = self._poll()
+            if entry and generation not in (None, entry.generation):
+                raise _NewGenerationError
+            if entry and wanted(entry):
+                return entry
+            if entry and generation and entry.state != "held" and self.control.patience:
+                raise NodeFailedError(f"node 0 ({entry.holder.name}) gave up; see its log")
+            waited = time.monotonic() - since
+            if waited > 3:
+                self.control.enter("WaitingForNodes")
+                self.status.problem("waiting", "WaitingForNodes", f"waiting for node 0 {what}")
+            self.control.sleep(BUSY_POLL if waited < 3 else IDLE_POLL)
+
+    def _poll(self) -> Entry | None:
+        later = self.control.retry("store", lambda: self._journal.after(self._entry))
+        self._polled_at = time.monotonic()
+        if later:
+            self._entry, self._news_at = later, self._polled_at
+            self.status.update(last_checkpoint=summary(later.newest))
+        return self._entry
+
+    def _serve(self, *, fresh: bool = False) -> Entry:
+        """Answer the open round, if there is one, and rest."""
+        entry, now = self._entry, time.monotonic()
+        eager = entry and _round_is_open(entry) and now - self._news_at < 3
+        if entry is None or now - self._polled_at >= (BUSY_POLL if eager else IDLE_POLL):
+            entry = self._poll()
+        if entry is None or entry.generation != self._generation:
+            name = entry.holder.name if entry else "another writer"
+            raise LockLostError(f"{self.store.url} was taken over by {name}")
+        request = entry.group.round if entry.group and entry.state == "held" else None
+        if (uploader := self._uploader) and (directory := self.directory):
+
+            def work() -> bool:
+                uploader.answer(request)
+                directory.look(fresh=fresh)
+                uploader.report_late_files()
+                return False
+
+            self.tolerate_disk(lambda: self.control.retry("shares", work))
+        self.control.check()
+        self.rest(min(TICK, max(0.0, self._polled_at + IDLE_POLL - time.monotonic())))
+        return entry
+
+    def _report(self, note: Note) -> None:
+        self.control.retry("nodes", lambda: self._messages.post(note.key, note))
+
+    def _finish(self) -> None:
+        """Only node 0's `finished` entry means success."""
+        uploader = self._uploader
+        self.finish_workers()
+        self._report(
+            Note(
+                kind="done",
+                rank=self.config.rank,
+                has_files=bool(uploader and uploader.has_side_files()),
+                has_leftovers=bool(uploader and uploader.unshared()),
+            )
+        )
+        liveness, checked_at = Liveness(self.store), time.monotonic()
+        while (entry := self._serve()).state == "held":
+            if self.control.hurried and self._is_deserted():
+                break
+            if self.control.patience and time.monotonic() - checked_at > entry.holder.lease / 2:
+                checked_at = time.monotonic()
+                if self.control.retry("store", lambda: liveness.observe(self._entry)) == "silent":
+                    break
+        if entry.state != "finished":
+            raise NodeFailedError(f"node 0 ({entry.holder.name}) ended without finishing the run")
+
+    def _leave(self) -> None:
+        self._report(Note(kind="failed", rank=self.config.rank))
+        self.finish_workers()
+        self._news_at = time.monotonic()
+        while self._serve().state == "held" and not self._is_deserted():
+            pass
+
+    def _is_deserted(self) -> bool:
+        return time.monotonic() - self._news_at > LINGER_SECONDS
+
+
+def _start_of(entry: Entry) -> Start | None:
+    return entry.group.start if entry.group else None
+
+
+def _round_is_open(entry: Entry | None) -> bool:
+    return bool(entry and entry.group and entry.group.round)
+
+
+def _later_than(entry: Entry) -> Callable[[Entry], bool]:
+    return lambda other: other.sequence > entry.sequence

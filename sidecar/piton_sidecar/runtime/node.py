@@ -1,0 +1,176 @@
+"""What node 0 and the other nodes of a trainer have in common."""
+
+import logging
+import shutil
+import threading
+from collections.abc import Callable, Collection, Sequence
+from typing import Literal
+
+from piton.config import Checkpoints
+from piton.errors import DiskError
+from piton.run import Checkpoint, FileRecord, Journal
+from piton.store import Store, open_store
+from piton.transfer import Transfer
+from piton_sidecar.commit.directory import WatchedDirectory
+from piton_sidecar.commit.volume import RESTORING, VolumeState
+from piton_sidecar.restore.executor import RestoreExecutor
+from piton_sidecar.runtime.control import Control
+from piton_sidecar.runtime.lifecycle import Role
+from piton_sidecar.runtime.mirrors import Mirrors
+from piton_sidecar.runtime.node_config import NodeConfig
+from piton_sidecar.runtime.state_dir import Waiters, tell_resume
+from piton_sidecar.runtime.status import summary
+from piton_sidecar.runtime.workers import Worker
+
+log = logging.getLogger("piton")
+
+TICK = 0.25
+Mode = Literal["fresh", "resume", "init"]
+
+
+class Node(Role):
+    def __init__(self, config: NodeConfig, control: Control) -> None:
+        self.config = config
+        self.control = control
+        self.status = control.status
+        self.store = open_store(config.job.storage)
+        self.transfer = self.transfer_for(self.store)
+        self.workers: list[Worker] = []
+        self.waiters = Waiters(config.state_dir, self.workers)
+        self.directory: WatchedDirectory | None = None
+        self.volume = VolumeState(config.work_dir, self.store.url)
+        self._news = threading.Event()
+        control.on_news(self._wake)
+        self.status.update(node_rank=config.rank)
+
+    def transfer_for(self, store: Store) -> Transfer:
+        transfer = Transfer(store)
+        self.control.on_abort(transfer.cancel)
+        return transfer
+
+    def open(self, url: str) -> Store:
+        """Another prefix, with the run's endpoint and credentials."""
+        return open_store(self.config.job.storage.model_copy(update={"url": url}))
+
+    def prepare_disk(self, *, started: bool) -> None:
+        config = self.config
+        config.make_directories()
+        self.volume = VolumeState.load(config.work_dir, self.store.url) or self.volume
+        if config.job.inputs and not started:
+            from piton_sidecar.inputs import fetch_inputs
+
+            inputs = [(each.url, config.local(each.path)) for each in config.job.inputs]
+            self.control.retry("inputs", lambda: fetch_inputs(config.job.storage, inputs))
+
+    def watch(self, settings: Checkpoints) -> WatchedDirectory:
+        """Replaces the last one. Only once no earlier process can be using the pins."""
+        if self.directory:
+            self.directory.watcher.close()
+        shutil.rmtree(self.config.work_dir / "pins", ignore_errors=True)
+        root = self.config.local(settings.path)
+        self.directory = WatchedDirectory(root, self.config.work_dir, settings)
+        return self.directory
+
+    def restorer(self, settings: Checkpoints) -> RestoreExecutor:
+        config = self.config
+
+        def select(files: Sequence[FileRecord]) -> list[FileRecord]:
+            if settings.restore == "all" or settings.shared:
+                return list(files)
+            # The shares of ranks that no longer exist go to every node.
+            others = set(range(1, config.job.nodes)) - {config.rank}
+            return [file for file in files if file.kind == "dir" or file.node not in others]
+
+        root = config.local(settings.path)
+        return RestoreExecutor(
+            root, config.work_dir, self.status, layout=settings.layout, select=select
+        )
+
+    def install(
+        self,
+        restorer: RestoreExecutor,
+        settings: Checkpoints,
+        mode: Mode,
+        checkpoint: Checkpoint | None,
+        head: str | None,
+    ) -> None:
+        """`head` is what the volume will continue: the manifest of the run's newest checkpoint."""
+        config = self.config
+        VolumeState(config.work_dir, self.store.url, [RESTORING]).write()
+        restorer.install(share=config.open_permissions)
+        self.volume = volume = VolumeState(config.work_dir, self.store.url, [head])
+        root = config.local(settings.path)
+        if checkpoint and mode == "init":
+            volume.note_init(checkpoint, restorer.files, root)
+        elif checkpoint:
+            volume.restored_id = checkpoint.id
+        if config.job.nodes > 1 and not settings.shared:
+            volume.note_all_as_foreign(root)
+        volume.write()
+        self.announce_start(mode, checkpoint, restorer.resume_path(settings.path))
+
+    def announce_start(self, mode: Mode, checkpoint: Checkpoint | None, path: str | None) -> None:
+        tell_resume(self.config.state_dir, mode, path, checkpoint.step if checkpoint else None)
+        self.status.update(restored=summary(checkpoint))
+        if checkpoint:
+            verb = "resuming from" if mode == "resume" else "starting from another run's"
+            log.info("%s %s", verb, checkpoint.title)
+        else:
+            log.info("%s has no checkpoint: a fresh start", self.store.url)
+
+    def init_journal(self, settings: Checkpoints) -> Journal | None:
+        return Journal(self.open(settings.init_from.url)) if settings.init_from else None
+
+    def start_workers(
+        self, generation: str, checkpoint_first: Callable[[], bool], skip: Collection[str] = ()
+    ) -> None:
+        """`skip`: the directories that another node mirrors."""
+        mirrors = Mirrors(
+            self.config,
+            self.control,
+            self.store,
+            origin=generation,
+            should_yield=lambda: self.control.hurried and checkpoint_first(),
+        )
+        self.workers += mirrors.of_directories(skip)
+        if directory := self.directory:
+            worker = mirrors.among_checkpoints(directory)
+            directory.on_change.append(lambda: worker.show(directory.logs()))
+            self.workers.append(worker)
+        for each in self.workers:
+            each.start()
+
+    def tolerate_disk(self, work: Callable[[], bool]) -> bool:
+        """While the trainer runs, a disk fault may pass, and must not end the training."""
+        try:
+            worked = work()
+        except DiskError as error:
+            self.status.failing("checkpoints on disk", error)
+            self.control.sleep(1.0)
+            return True
+        self.status.resolve("checkpoints on disk")
+        return worked
+
+    def rest(self, seconds: float) -> None:
+        if self.directory:
+            self.directory.wait(seconds)
+        else:
+            self._news.wait(seconds)
+            self._news.clear()
+
+    def finish_workers(self) -> None:
+        for worker in self.workers:
+            worker.stop()
+        for worker in self.workers:
+            worker.finish()
+
+    def close(self) -> None:
+        for worker in self.workers:
+            worker.stop()
+        if self.directory:
+            self.directory.watcher.close()
+
+    def _wake(self) -> None:
+        self._news.set()
+        if self.directory:
+            self.directory.watcher.wake()

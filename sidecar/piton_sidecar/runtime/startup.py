@@ -1,0 +1,130 @@
+"""How node 0 decides what a generation starts from."""
+
+import time
+
+from piton.config import Checkpoints
+from piton.errors import ConfigError, DamagedError
+from piton.run import Catalog, Checkpoint, Entry, Journal, Writer, newest_whole
+from piton_sidecar.commit.committer import Committer
+from piton_sidecar.commit.recognition import recognise
+from piton_sidecar.commit.volume import RESTORING, VolumeState
+from piton_sidecar.foreign import adoption_hint
+from piton_sidecar.group.coordinator import Coordinator
+from piton_sidecar.layouts.candidates import TrainerState
+from piton_sidecar.restore.executor import RestoreExecutor
+from piton_sidecar.runtime.node import Mode, Node
+
+
+class CheckpointsGoneError(ConfigError):
+    """The run is empty, though the job has stored checkpoints in it."""
+
+    reason = "CheckpointsGone"
+
+
+class Startup:
+    def __init__(self, node: Node, writer: Writer, coordinator: Coordinator) -> None:
+        self._node, self._writer, self._coordinator = node, writer, coordinator
+        self._retry = node.control.retry
+        self._damaged: set[str] = set()
+
+    def run(self) -> None:
+        node, settings, started = self._node, self._node.config.job.checkpoints, time.monotonic()
+        self._coordinator.await_claims()
+        node.control.enter("Restoring")
+        if settings is None:
+            self._retry("restore", self._start_fresh)
+            node.announce_start("fresh", None, None)
+            return
+        if settings.shared or not (self._coordinator.others or node.volume.shares):
+            self._commit_what_is_here(settings)
+        restorer = node.restorer(settings)
+        try:
+            mode, chosen = self._retry("restore", lambda: self._choose(restorer, settings))
+            if mode == "resume" and chosen:
+                self._retry("restore", lambda: self._writer.resume_from(chosen, self._damaged))
+            newest = self._writer.entry.newest
+            node.install(restorer, settings, mode, chosen, newest.manifest if newest else None)
+        finally:
+            restorer.close()
+        node.status.update(restore_seconds=round(time.monotonic() - started, 3))
+
+    def _commit_what_is_here(self, settings: Checkpoints) -> None:
+        """Complete checkpoints that continue this run, or meet an empty one, are not lost."""
+        node, writer, volume = self._node, self._writer, self._node.volume
+        trainer: TrainerState = "gone"
+        if not volume.continues(writer.entry):
+            if writer.entry.newest or RESTORING in volume.heads:
+                return
+            volume, trainer = VolumeState(volume.work_dir, volume.url), "unwatched"
+        directory = node.watch(settings)
+        directory.trainer = lambda: trainer
+        if directory.watcher.tree():
+            self._retry("restore", lambda: recognise(directory, writer, volume))
+            alone = Coordinator(node.control, writer, nodes=1)
+            Committer(node.control, directory, node.transfer, writer, volume, alone).drain()
+
+    def _choose(
+        self, restorer: RestoreExecutor, settings: Checkpoints
+    ) -> tuple[Mode, Checkpoint | None]:
+        node, writer = self._node, self._writer
+        writer.settle()
+        if writer.entry.newest:
+            return "resume", self._fetch(restorer, "resume", writer.journal, writer.catalog)
+        self._explain_emptiness()
+        if source := node.init_journal(settings):
+            if chosen := self._fetch(restorer, "init", source, Catalog(source.store)):
+                restorer.stage_beside(node.transfer, writer.catalog, writer.entry)
+                return "init", chosen
+            raise ConfigError(
+                f"initFrom: {source.store.url} has no checkpoint; correct the URL, "
+                "or adopt plain files with `piton adopt`"
+            )
+        inputs = [each.url for each in node.config.job.inputs]
+        if hint := adoption_hint(node.store, inputs):
+            node.status.warn("ForeignFiles", f"the run has no checkpoint, but {hint}")
+        self._coordinator.name_start("fresh", None)
+        restorer.stage(node.transfer, writer.catalog, writer.entry, None)
+        self._coordinator.await_restores()
+        return "fresh", None
+
+    def _explain_emptiness(self) -> None:
+        node, url = self._node, self._node.store.url
+        if expected := node.config.expected_checkpoint:
+            raise CheckpointsGoneError(
+                f"{url} has no checkpoint, but this job had stored {expected} there; put the "
+                "run's objects back, or delete the TrainingJob and apply it again to start afresh"
+            )
+        if unconfirmed := self._writer.entry.unconfirmed:
+            node.status.warn(
+                "OnlyUnconfirmed",
+                f"{url} has only {unconfirmed.title}, which may be incomplete; "
+                f"to resume from it, stop the job and run `piton rollback {url} {unconfirmed.id}`",
+            )
+        elif any(head and head.startswith("manifests/") for head in node.volume.heads):
+            message = f"{url} has no checkpoint, but it had one when this directory was last used"
+            node.status.warn("CheckpointsGone", f"{message}; if that is a mistake, stop the job")
+
+    def _start_fresh(self) -> None:
+        self._coordinator.name_start("fresh", None)
+        self._coordinator.await_restores()
+
+    def _fetch(
+        self, restorer: RestoreExecutor, mode: Mode, journal: Journal, catalog: Catalog
+    ) -> Checkpoint | None:
+        node, coordinator = self._node, self._coordinator
+        transfer = node.transfer_for(journal.store)
+
+        def fetch(entry: Entry, checkpoint: Checkpoint) -> Checkpoint:
+            coordinator.name_start(mode, checkpoint.id)
+            restorer.stage(transfer, catalog, entry, checkpoint, side_files=mode == "resume")
+            coordinator.await_restores()
+            return checkpoint
+
+        def note_damage(checkpoint: Checkpoint, message: str) -> None:
+            self._damaged.add(checkpoint.id)
+            node.status.warn("CheckpointDamaged", f"{message}; trying the one before")
+
+        chosen = newest_whole(journal, fetch, note_damage)
+        if chosen is None and mode == "resume":
+            raise DamagedError(f"the journal of {journal.store.url} vanished during the restore")
+        return chosen

@@ -1,0 +1,1 @@
+"""Trainers that Piton has never seen, on a disk, a clock and a bucket in memory."""

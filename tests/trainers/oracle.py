@@ -1,0 +1,82 @@
+"""Judges what a restore would give by what stood on the disk. It knows none of Piton's rules."""
+
+import posixpath
+from itertools import dropwhile
+
+PROMPT_SECONDS = 8
+"""A save that has stood this long, besides the uploads, must be the one that a restore gives."""
+
+
+class Oracle:
+    """A kill of the whole machine leaves the bucket as it is, so each instant is one trial."""
+
+    def __init__(self, sidecar, script, earlier=None):
+        self._sidecar, self._script = sidecar, script
+        self._states = [sidecar.disk.contents()]
+        self._superfluous = set(earlier._superfluous if earlier else ())
+        self._superfluous |= {path for save in script.saves for path in save.own}
+        self._at_start = sidecar.restored()
+        self._stored = ()
+        self.newest = -1
+        """The index of the save that a restore would give."""
+        sidecar.after_operation, sidecar.after_commit = self._after_operation, self.check
+
+    def check(self):
+        restored, saves = self._sidecar.restored(), self._script.saves
+        for checkpoint in self._sidecar.writer.entry.checkpoints[:-1]:
+            self._sidecar.restored(checkpoint)  # Raises if an object is gone.
+        if restored is None:
+            assert self.newest < 0, "the run has lost all its checkpoints"
+            return
+        done = len(self._states) - 1
+        whole = [i for i, s in enumerate(saves) if s.began < done and _has(restored, s.needed)]
+        if not whole and self._at_start is not None and self.newest < 0:
+            end = saves[0].began if saves else done
+            self._compare(restored, self._states[: end + 1])
+            return
+        assert whole, f"no save is whole in {sorted(restored)}"
+        assert whole[-1] >= self.newest, "a restore went back to an earlier save"
+        self.newest, save = whole[-1], saves[whole[-1]]
+        end = saves[self.newest + 1].began if self.newest + 1 < len(saves) else done
+        states = self._states[save.began : end + 1]
+        self._compare(restored, list(dropwhile(lambda each: not _has(each, save.needed), states)))
+
+    def check_clean_exit(self):
+        self.check()
+        assert self.newest == len(self._script.saves) - 1, "the last save is not what comes back"
+        restored, last = self._sidecar.restored(), self._script.saves[-1]
+        for path, data in self._states[-1].items():
+            if path in restored or path in last.own or path not in self._superfluous:
+                assert restored.get(path) == data, f"{path} is not as the trainer left it"
+        assert restored.keys() <= self._states[-1].keys(), "a deleted file comes back"
+
+    def _after_operation(self):
+        self._states.append(self._sidecar.disk.contents())
+        operations, done = self._script.operations, len(self._states) - 1
+        # Just before this operation, the last save had stood for a while.
+        begun = [i for i, save in enumerate(self._script.saves) if save.began < done - 1]
+        if begun and (save := self._script.saves[begun[-1]]).ended < done:
+            stood = operations[done - 1].time - operations[save.ended - 1].time
+            overdue = stood > PROMPT_SECONDS + 4 * self._sidecar.upload_seconds
+            assert self.newest == begun[-1] or not overdue, f"save {begun[-1]} is not stored"
+
+    def _compare(self, restored, states):
+        """`states`: the disk from the end of that save to the beginning of the next."""
+        restless = self._script.restless
+        for path, data in restored.items():
+            versions = self._states if path in restless else states
+            assert any(each.get(path) == data for each in versions), f"{path} is of another time"
+            if isinstance(data, str):
+                target = posixpath.join(posixpath.dirname(path), data)
+                led_to = [p for p in states[-1] if p == target or p.startswith(f"{target}/")]
+                assert restored.keys() >= set(led_to), f"the link {path} leads nowhere"
+        for path in states[0].keys() - restored.keys() - self._superfluous:
+            versions = {each.get(path) for each in states}
+            # While its first version is being overwritten, there is none to store.
+            excused = None in versions or (len(versions) > 1 and path not in self._stored)
+            assert excused, f"{path} is missing"
+        self._stored = restored.keys()
+
+
+def _has(restored, files):
+    return all(restored.get(path) == data for path, data in files.items())

@@ -1,0 +1,169 @@
+"""The sidecar's own timeline, plans, executor and journal, beside a list of file operations."""
+
+import logging
+import math
+from collections import deque
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from types import SimpleNamespace
+from typing import NamedTuple
+from unittest import mock
+
+from piton.config import Checkpoints
+from piton.run import Contender, Holder, Journal
+from piton.run.choice import current
+from piton.run.lock import new_token
+from piton_sidecar.commit import alarms, commits, committer, directory, executor, folder
+from piton_sidecar.commit.recognition import recognise
+from piton_sidecar.commit.volume import VolumeState
+from piton_sidecar.group.coordinator import Coordinator
+from piton_sidecar.restore.plan import files_to_restore
+from piton_sidecar.runtime.control import Control
+from tests.trainers.bucket import Bucket, Transfer
+from tests.trainers.disk import Disk, Inode, Inspector, Pins, Watcher
+
+ROOT = Path("/out")
+GATHER_SECONDS = 0.02
+"""As the real watcher waits after an event."""
+_STEPS_PER_OPERATION = 200
+
+
+class Operation(NamedTuple):
+    time: float
+    call: str
+    """A method of `Disk`."""
+    arguments: tuple
+
+
+class _Volume(VolumeState):
+    def write(self):
+        pass
+
+
+class Sidecar:
+    """One start on an empty disk. `after_operation` and `after_commit` are for the oracle."""
+
+    running = None
+
+    def __init__(self, bucket=None, *, upload_seconds=0.05, **settings):
+        Sidecar.running = self
+        self.bucket, self.disk, self.upload_seconds = bucket or Bucket(), Disk(), upload_seconds
+        self.after_operation = self.after_commit = lambda: None
+        self.control, self.operations = Control(), deque()
+        self.control.sleep = self._pass
+        journal = Journal(self.bucket)
+        holder = Holder(name="test", token=new_token(), lease=30)
+        dead = (entry := journal.newest()) and entry.holder.token
+        self.writer = Contender(journal, holder, dead_token=dead).attempt()
+        volume = _Volume(ROOT, self.bucket.url)
+        if checkpoint := current(self.writer.entry):
+            self._install(checkpoint)
+            volume.restored_id = checkpoint.id
+        settings = Checkpoints.model_validate({"path": str(ROOT), **settings})
+        self.directory = directory.WatchedDirectory(ROOT, ROOT, settings)
+        self.directory.trainer = lambda: self.control.trainer
+        self.directory.meanwhile = self._meanwhile
+        recognise(self.directory, self.writer, volume)
+        transfer = Transfer(self.bucket, self.disk, self._upload)
+        alone = Coordinator(self.control, self.writer, nodes=1)
+        self.committer = committer.Committer(
+            self.control, self.directory, transfer, self.writer, volume, alone
+        )
+        self.committer.commits.on_commit.append(lambda: self.after_commit())
+
+    def run(self, operations, ending=None, *, rest=0.0):
+        """Until the operations are done. Then the trainer has an `ending`, or rests."""
+        self.operations, self._ending = deque(operations), ending
+        end = max([self.disk.now, *(each.time for each in self.operations)]) + rest
+        for _ in range(_STEPS_PER_OPERATION * (len(self.operations) + 5)):
+            if not self.operations and self.disk.now >= end:
+                return self._flush() if ending else self
+            if not self.committer.advance():
+                due = min(self.directory._recheck_at, self.disk.now + self.committer.due_in())
+                event = self.operations[0].time if self.operations else math.inf
+                wake = event + GATHER_SECONDS if self.operations and event <= due else min(due, end)
+                self._pass(0.001 if self.disk.events else max(0.001, wake - self.disk.now))
+        raise AssertionError("the sidecar is busy without end")
+
+    def _flush(self):
+        trainer = self.control.trainer
+        self.committer.drain(backfill=trainer == "succeeded", until=self.disk.now + 600)
+        if trainer == "succeeded":
+            self.committer.finish()
+        self.committer.close()
+        return self
+
+    def restored(self, checkpoint=None, *, any_files=False):
+        """What a restore into an empty directory would give. None if there is no checkpoint."""
+        if not (checkpoint := checkpoint or current(self.writer.entry)):
+            return None
+        if not (any_files or self.writer.catalog.own(checkpoint)):
+            return None  # The trainer is not told to resume from a database alone.
+        return {
+            file.path: file.target or self.bucket.get(file.key)
+            for file in self._files(checkpoint)
+            if file.kind != "dir"
+        }
+
+    @property
+    def notices(self):
+        status = self.control.status.read()
+        return {each.reason: each.message for each in (*status.problems, *status.warnings)}
+
+    def _files(self, checkpoint):
+        catalog, entry = self.writer.catalog, self.writer.entry
+        needed = [catalog.own(entry.find(each)) for each in checkpoint.needs]
+        return files_to_restore(catalog.listing(checkpoint, entry), needed)
+
+    def _install(self, checkpoint):
+        by_key, files = {}, self._files(checkpoint)
+        self.disk.now = max(file.mtime_ns - self.disk._clock() for file in files) / 1e9 + 60
+        for number, file in enumerate(files, 10**6):
+            data = file.target or (self.bucket.get(file.key) if file.key else b"")
+            inode = Inode(number, file.kind, data, file.mtime_ns, self.disk._clock())
+            self.disk.inodes[file.path] = by_key.setdefault(file.key, inode) if file.key else inode
+            self.disk.events.append(file.path)
+        for folder_path in {file.path.rpartition("/")[0] for file in files} - {""}:
+            self.disk.mkdir(folder_path)
+
+    def _meanwhile(self, work, interrupted):
+        self._interrupted = interrupted
+        work()
+
+    def _upload(self):
+        end = self.disk.now + self.upload_seconds
+        while self.operations and self.operations[0].time + GATHER_SECONDS < end:
+            self._pass(max(0.0, self.operations[0].time - self.disk.now) + GATHER_SECONDS)
+            self.directory.look()
+            if self._interrupted():
+                raise directory.NotYetError
+        self._pass(max(0.0, end - self.disk.now))
+
+    def _pass(self, seconds):
+        end = self.disk.now + seconds
+        while self.operations and self.operations[0].time <= end:
+            self.disk.now, call, arguments = self.operations.popleft()
+            getattr(self.disk, call)(*arguments)
+            self.after_operation()
+            if self._ending and not self.operations:
+                self.disk.close_all()
+                self.control.trainer = self._ending
+        self.disk.now = end
+
+
+@contextmanager
+def in_memory():
+    """Makes the sidecar's modules use the clock and the disk of the last `Sidecar`."""
+    clock = SimpleNamespace(monotonic=lambda: Sidecar.running.disk.now, thread_time=lambda: 0.0)
+    replaced = [
+        *((module, "time", clock) for module in (alarms, commits, committer, directory)),
+        (directory, "Watcher", lambda *_, **__: Watcher(Sidecar.running.disk)),
+        (directory, "DiskInspector", lambda _: Inspector(Sidecar.running.disk)),
+        (executor, "Pins", lambda *_: Pins(Sidecar.running.disk)),
+        (folder, "note_uploads", lambda *_: None),
+        (logging.getLogger("piton"), "disabled", True),
+    ]
+    with ExitStack() as stack:
+        for owner, name, value in replaced:
+            stack.enter_context(mock.patch.object(owner, name, value))
+        yield

@@ -19,7 +19,7 @@ export PATH := $(CURDIR)/.venv/bin:$(CURDIR)/.tools/bin:$(PATH)
 # Packages are installed without bytecode, so that only the modules in use are ever compiled.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help demo cluster-demo test lint test-frameworks cluster-up cluster-down bench \
+.PHONY: help demo cluster-demo test lint test-frameworks test-kueue cluster-up cluster-down bench \
 	manifests dist setup tools clean can-cluster
 
 help: ## List the targets
@@ -45,6 +45,9 @@ lint: .venv/.test tools ## Check style, types, imports, shell scripts and workfl
 
 test-frameworks: .venv/.test tools .work/frameworks/.done ## Test the layouts against the heavy frameworks
 	pytest -m frameworks
+
+test-kueue: can-cluster .venv/.test ## Test admission and preemption with a real Kueue
+	KUEUE=1 $(PY) -m tests.cluster run --install helm pytest tests/cluster/test_kueue.py --numprocesses 4
 
 cluster-up: can-cluster .venv/.test ## Start a cluster with MinIO and Piton, or bring it up to date
 	@$(PY) -m tests.cluster up

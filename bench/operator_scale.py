@@ -117,7 +117,9 @@ def measure(count, options):
     with (
         tempfile.TemporaryDirectory() as directory,
         ControlPlane(directory) as plane,
-        Operator(plane, f"--resync-seconds={options.resync}") as operator,
+        Operator(
+            plane, f"--resync-seconds={options.resync}", "--lease=piton-system/piton"
+        ) as operator,
     ):
         ns = Namespace(plane)
         cpu = cpu_seconds(operator)
@@ -131,16 +133,13 @@ def measure(count, options):
             ns.create("pods", trial_pod(job))
         wait_for_quiet(operator)
         ns.create("trainingjobs", manifest("attached", attach={}))
-        # A round of even 100 takes over a second, so that no call can use an earlier one's reads.
         reviews = [review(ns, job) for job in ns.list("jobs")]
-        for what, requests in (("one Job", reviews[:1]), ("a different Job each", reviews)):
-            began = wait_for_resync_to_near(operator, options.resync)
-            cpu = cpu_seconds(operator)
-            calls = webhook(plane, operator, requests, options.rounds, began)
-            print(f"  webhook, {len(calls)} pods of {what}: {percentiles(calls)}")
-            each = (cpu_seconds(operator) - cpu) / len(calls)
-            print(f"    operator CPU for each: {each * 1000:.1f} ms; load {os.getloadavg()[0]:.1f}")
-            print(f"    they spanned a resync of {last_resync(operator) - began:.1f} s")
+        began = wait_for_resync_to_near(operator, options.resync)
+        cpu = cpu_seconds(operator)
+        calls = webhook(plane, operator, reviews, options.rounds, began)
+        print(f"  webhook, {len(calls)} pods: {percentiles(calls)}")
+        each = (cpu_seconds(operator) - cpu) / len(calls)
+        print(f"    operator CPU for each: {each * 1000:.1f} ms; load {os.getloadavg()[0]:.1f}")
         before = wait_for_quiet(operator)
         time.sleep(options.idle)
         print(f"  writes in {options.idle} idle seconds: {operator.writes() - before:.0f}")

@@ -36,7 +36,7 @@ stage "Tests on the cluster"
 pytest tests/cluster -m "not alone$QUICK" --numprocesses 8 --maxschedchunk 1 --durations 5
 
 stage "Tests that disturb the whole cluster"
-pytest tests/cluster -m alone --durations 5
+pytest tests/cluster -m "alone$QUICK" --durations 5
 
 if [[ ! -v INSTALL ]]; then
   stage "Tests on the cluster, installed from manifests/"

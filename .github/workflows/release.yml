@@ -35,14 +35,18 @@ jobs:
           version=${GITHUB_REF_NAME#v}
           ls "dist/piton_operator-$version-py3-none-any.whl" "dist/piton-$version.tgz"
           test "$(yq .appVersion charts/piton/Chart.yaml)" = "$version"
+      - uses: docker/setup-qemu-action@v3
+        with:
+          platforms: arm64
+      - uses: docker/setup-buildx-action@v3
       - name: Build and push the image
         env:
           REGISTRY_USER: ${{ vars.REGISTRY_USER }}
           REGISTRY_PASSWORD: ${{ secrets.REGISTRY_PASSWORD }}
         run: |
           docker login "${IMAGE%%/*}" --username "$REGISTRY_USER" --password-stdin <<<"$REGISTRY_PASSWORD"
-          docker build --tag "$IMAGE:${GITHUB_REF_NAME#v}" .
-          docker push "$IMAGE:${GITHUB_REF_NAME#v}"
+          docker buildx build --platform linux/amd64,linux/arm64 --push \
+            --tag "$IMAGE:${GITHUB_REF_NAME#v}" .
       - name: Publish
         env:
           GH_TOKEN: ${{ github.token }}

@@ -1,4 +1,4 @@
-# A JobSet restarts all nodes together. Keep replicas at 1, so that indexes are ranks.
+# A JobSet restarts all nodes together.
 apiVersion: piton.dev/v1alpha1
 kind: TrainingJob
 metadata: {name: gpt}

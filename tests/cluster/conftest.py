@@ -7,6 +7,7 @@ import pytest
 
 from tests.cluster.harness.backends import choose
 from tests.cluster.harness.cluster import Cluster
+from tests.cluster.harness.install import REPLICAS
 from tests.cluster.harness.link import Link
 from tests.cluster.harness.namespace import Namespace
 from tests.cluster.harness.shell import ClusterError, lock
@@ -52,7 +53,7 @@ def _turn(request, cluster):
     with lock("tests", shared=not alone):
         yield
         if alone:
-            cluster.scale_operator(1)
+            cluster.scale_operator(REPLICAS)
 
 
 @pytest.fixture

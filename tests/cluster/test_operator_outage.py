@@ -6,26 +6,20 @@ import pytest
 
 from tests.cluster.harness import install
 from tests.cluster.harness.namespace import Namespace
-from tests.cluster.harness.shell import ROOT
 from tests.cluster.trainers import release, toy
 
 
 @contextmanager
 def operator_gone(cluster):
-    """With Helm: upgraded, then uninstalled, and afterwards installed again and tested."""
+    """With Helm: uninstalled, and afterwards installed again and tested."""
     if cluster.installed_by != "helm":
         cluster.scale_operator(0)
         yield
-        cluster.scale_operator(1)
+        cluster.scale_operator(install.REPLICAS)
         return
     release_name = "piton", f"--namespace={cluster.operator_namespace}"
     operator, image = Namespace(cluster, cluster.operator_namespace), cluster.image
     try:
-        [before] = operator.list("secrets", "app.kubernetes.io/name=piton")
-        chart = ROOT / "charts/piton"
-        cluster.helm("upgrade", *release_name, chart, "--reuse-values", "--set=logFormat=json")
-        cluster.scale_operator(1)
-        assert operator.get("secrets", before["metadata"]["name"])["data"] == before["data"]
         cluster.helm("uninstall", *release_name)
         operator.wait(lambda: not operator.list("pods", "app.kubernetes.io/name=piton"))
         yield
@@ -39,10 +33,11 @@ def operator_gone(cluster):
 def test_jobs_carry_on_without_the_operator_and_end_correctly_when_it_returns(ns, cluster):
     scripts = {
         "finishes": "pause('go'); save(1)",
-        "fails": "pause('go'); save(1); sys.exit(3)",
+        "fails": "pause('go'); save(1); print('KeyError: loss'); sys.exit(3)",
         "evicted": "resume() or (save(1), pause('ever'))",
     }
     ns.apply(*(ns.job(name, toy(script), maxRestarts=0) for name, script in scripts.items()))
+    ns.apply(ns.job("attached", template=None, attach={}))
     doomed = Namespace(cluster)
     doomed.apply({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": doomed.name}})
     doomed.apply(doomed.job("job"))
@@ -54,6 +49,10 @@ def test_jobs_carry_on_without_the_operator_and_end_correctly_when_it_returns(ns
         cluster.kubectl("delete", "namespace", doomed.name, "--wait=false")
         unrelated = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "unrelated"}}
         ns.apply(unrelated | ns.template("print('started')", restartPolicy="Never"))
+        labelled = ns.template("", restartPolicy="Never") | unrelated
+        labelled["metadata"] = {"name": "labelled", "labels": {"piton.dev/attach": "attached"}}
+        if cluster.installed_by == "helm":
+            assert "attach.piton.dev" in cluster.api.dry_run(ns.name, "pods", labelled)
         ns.evict(pods["evicted"])
         for name in ("finishes", "fails"):
             release(ns, pods[name], "go")
@@ -63,8 +62,14 @@ def test_jobs_carry_on_without_the_operator_and_end_correctly_when_it_returns(ns
         assert ns.status("finishes")["phase"] != "Succeeded"
 
     assert ns.wait_for_phase("finishes", "Succeeded")["attempt"] == 1
-    assert "status 3" in ns.wait_for_phase("fails", "Failed")["message"]
+    assert (
+        'status 3. Its last error was "KeyError: loss"'
+        in ns.wait_for_phase("fails", "Failed")["message"]
+    )
     assert ns.wait_for_phase("evicted", "Succeeded")["restarts"] == 1
+
+    if cluster.installed_by == "helm":
+        assert "piton-finish" in cluster.api.dry_run(ns.name, "pods", labelled)
 
     cluster.restart_api_server()
     ns.apply(ns.job("later", template=ns.template("", nodeSelector={"no": "node"})))

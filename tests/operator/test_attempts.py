@@ -93,7 +93,8 @@ def test_status_has_the_trainers_last_error(log, error):
     [pod] = world.start()
     world.end(pod, 1)
     world.trainer_errors[Pod(pod).uid] = last_error(log)
-    quoted = f'Its last error was "{error}". ' if error else ""
+    lead = "Its last error was" if "Error" in error else "Its log ends with"
+    quoted = f'{lead} "{error}". ' if error else ""
     assert f"exited with status 1. {quoted}See" in world.settle().message
 
 

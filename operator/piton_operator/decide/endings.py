@@ -8,6 +8,7 @@ from typing import Literal
 from piton_operator import names
 from piton_operator.decide.model import Actions, Observed
 from piton_operator.decide.objects import BatchJob, Pod, parse_time
+from piton_operator.decide.text import EXCEPTION
 from piton_operator.names import Object
 from piton_sidecar.contract import EXIT_ANNOTATION
 
@@ -41,8 +42,10 @@ def describe_exit(terminated: Object) -> str:
 
 def describe_trainer_exit(pod: Pod, terminated: Object, seen: Observed) -> str:
     message = f"The trainer in pod {pod.name} {describe_exit(terminated)}."
-    error = seen.trainer_errors.get(pod.uid)
-    return f'{message} Its last error was "{error}".' if error else message
+    if not (line := seen.trainer_errors.get(pod.uid)):
+        return message
+    lead = "Its last error was" if EXCEPTION.search(line) else "Its log ends with"
+    return f'{message} {lead} "{line}".'
 
 
 def trainers_ending(

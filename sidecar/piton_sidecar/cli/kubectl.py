@@ -24,6 +24,7 @@ from piton.errors import ConfigError, UnavailableError
 from piton_sidecar import cli
 from piton_sidecar.cli.options import given, validated
 from piton_sidecar.contract import CREDENTIALS_VARIABLE
+from piton_sidecar.logs import inert
 
 COMMANDS = ("ls", "status", "restore", "pull", "verify", "prune", "rollback", "doctor")
 OPTIONS = (
@@ -35,7 +36,7 @@ OPTIONS = (
 )
 _CREDENTIALS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
 _KIND = re.compile(r"^(tj|trainingjobs?)(\.piton\.dev)?/", re.IGNORECASE)
-_SERVICE = re.compile(r"(?!localhost$)([a-z][a-z0-9-]*)(?:\.([a-z0-9-]+)\.svc(?:\..+)?)?")
+_SERVICE = re.compile(r"(?!localhost$)([a-z][a-z0-9-]*)(?:\.([a-z0-9-]+)(\.svc(?:\..+)?)?)?")
 
 
 class Kubectl:
@@ -56,12 +57,19 @@ class Kubectl:
         data = self.get("secret", name, "or pass --own-credentials").get("data", {})
         return {key: base64.b64decode(value) for key, value in data.items()}
 
+    def _is_service(self, name: str, namespace: str | None, suffix: str | None) -> bool:
+        """Only the cluster can tell whether a name such as minio.default is one of its own."""
+        if suffix or not namespace:
+            return True
+        command = [*self._command, f"--namespace={namespace}", "get", f"service/{name}"]
+        return subprocess.run(command, capture_output=True, check=False).returncode == 0
+
     @contextmanager
     def forward(self, endpoint: str) -> Iterator[str]:
         """A Service's name means nothing outside the cluster. Other endpoints stay as they are."""
         url = urlsplit(endpoint)
         service = _SERVICE.fullmatch(url.hostname or "")
-        if service is None or url.scheme != "http":
+        if service is None or url.scheme != "http" or not self._is_service(*service.groups()):
             yield endpoint
             return
         namespace = [f"--namespace={service[2]}"] if service[2] else []
@@ -89,7 +97,10 @@ def reach(kubectl: Kubectl, job: str, endpoint: str | None, *, own: bool) -> Ite
     """The job's storage settings, with the environment set up to use them."""
     job = _KIND.sub("", job)
     found = kubectl.get("trainingjobs.piton.dev", job, "`kubectl get tj` lists the jobs")
-    settings = found["spec"]["storage"]
+    status = found.get("status", {})
+    if "observedGeneration" not in status and "message" in status:
+        click.echo(f"warning: {inert(status['message'])}", err=True)
+    settings = status.get("storageDefaults", {}) | found["spec"]["storage"]
     credentials = settings.pop("credentialsSecretRef", None)
     authority = settings.pop("caSecretRef", None)
     with ExitStack() as stack:
@@ -110,7 +121,13 @@ def reach(kubectl: Kubectl, job: str, endpoint: str | None, *, own: bool) -> Ite
         # The job's keys go to the job's server, never to one that the user's shell names.
         for name in ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3"):
             os.environ.pop(name, None)
-        yield validated(Storage, settings | {"endpoint": endpoint}, f"{job}: spec.storage")
+        try:
+            yield validated(Storage, settings | {"endpoint": endpoint}, f"{job}: spec.storage")
+        except UnavailableError as error:
+            if endpoint and endpoint == settings.get("endpoint"):
+                remedy = "if only the cluster can reach that endpoint, pass another with --endpoint"
+                raise UnavailableError(f"{error}; {remedy}") from None
+            raise
 
 
 def _load(name: str) -> click.Command:

@@ -13,6 +13,7 @@ GROUPS = {
     "cronjobs": "apis/batch/v1",
     "deployments": "apis/apps/v1",
     "jobs": "apis/batch/v1",
+    "workloads": "apis/kueue.x-k8s.io/v1beta2",
     "trainingjobs": "apis/piton.dev/v1alpha1",
 }
 
@@ -37,6 +38,11 @@ class Api:
         group = GROUPS.get(plural, "api/v1")
         url = f"{self._server}/{group}/namespaces/{namespace}/{plural}/{path}".rstrip("/")
         return self._pool.request("GET", url, fields=query)
+
+    def dry_run(self, namespace, plural, body):
+        """The answer's text, whether the object is admitted or not."""
+        url = f"{self._server}/api/v1/namespaces/{namespace}/{plural}?dryRun=All"
+        return self._pool.request("POST", url, json=body).data.decode()
 
     def read(self, namespace, plural, name="", **query):
         """The object or list, or None if there is none."""

@@ -19,7 +19,7 @@ from tests.cluster.harness.shell import (
     ClusterError,
     fetch_tools,
     run,
-    say,
+    step,
 )
 
 STORE_NODE_PORT = 30900
@@ -30,6 +30,11 @@ SILENT = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
 class Kind:
     name = "kind"
     cluster = f"piton-{zlib.crc32(bytes(ROOT)):x}"
+    # The build of Kubernetes 1.34.3 that belongs to the kind in scripts/fetch_tools.py.
+    node_image = (
+        "kindest/node:v1.34.3"
+        "@sha256:08497ee19eace7b4b5348db5c6a1591d7752b164530a36f855cb0f2bdcbadd48"
+    )
     # The trainer's image takes compiled packages from this interpreter's environment.
     base = f"python:{PYTHON_VERSION}-slim"
 
@@ -55,7 +60,9 @@ class Kind:
             "kind": "Cluster",
             "name": self.cluster,
             "networking": {"apiServerPort": api_port},
-            "nodes": [{"role": "control-plane", "extraPortMappings": [mapping]}],
+            "nodes": [
+                {"role": "control-plane", "image": self.node_image, "extraPortMappings": [mapping]}
+            ],
         }
         run("kind", "create", "cluster", "--config=-", "--wait=5m", stdin=json.dumps(config))
 
@@ -98,13 +105,13 @@ class Bare:
     def prepare(self):
         states = run("dpkg-query", "-Wf", "${db:Status-Status}\n", *self.packages, check=False)
         if set(states.splitlines()) != {"installed"}:
-            say(f"Installing with apt: {' '.join(self.packages)}")
-            run("apt-get", "update")
-            run("apt-get", "install", "--yes", "--no-install-recommends", *self.packages)
+            with step("Installing containerd, buildah and other packages with apt"):
+                run("apt-get", "update")
+                run("apt-get", "install", "--yes", "--no-install-recommends", *self.packages)
         fetch_tools("demo", "clients", "bare")
         if self.pause not in run(*self.buildah, "images", "--format={{.Name}}:{{.Tag}}"):
-            say("Making a base image from Debian's packages, once for this checkout")
-            self._make_base_images()
+            with step("Making a base image from Debian's packages, once for this checkout"):
+                self._make_base_images()
 
     def _make_base_images(self):
         """With no registry, the base comes from this machine's Debian sources and trust store."""

@@ -11,7 +11,7 @@ from piton.store import Credentials, S3Store
 from tests.cluster.harness import images, install
 from tests.cluster.harness.api import Api
 from tests.cluster.harness.backends import BACKENDS, STORE_NODE_PORT
-from tests.cluster.harness.shell import STATE, lock, run, say
+from tests.cluster.harness.shell import STATE, lock, run, step
 from tests.support.wait import until
 
 RECORD = STATE / "cluster.json"
@@ -45,19 +45,19 @@ class Cluster:
         # Recorded first, so that a cluster that fails to start can still be deleted.
         STATE.mkdir(mode=0o700, exist_ok=True)
         RECORD.write_text(json.dumps({"backend": backend.name, "store_port": store_port}))
-        say(f"Starting a {backend.name} cluster")
-        backend.create(api_port, store_port)
+        with step(f"Starting a {backend.name} cluster"):
+            backend.create(api_port, store_port)
         return cls.existing()
 
     def update(self, method):
         """Builds and installs what has changed. With no method, Piton is not installed."""
         with ThreadPoolExecutor() as pool:
-            steps = [pool.submit(images.trainer, self.backend), pool.submit(self._start_store)]
+            others = [pool.submit(images.trainer, self.backend), pool.submit(self._start_store)]
             image = images.piton(self.backend)
             if method:
                 install.ensure(method, image)
-            for step in steps:
-                step.result()
+            for other in others:
+                other.result()
         return image
 
     def _start_store(self):
@@ -71,7 +71,8 @@ class Cluster:
             run(*kubectl, "create", "namespace", STORE_NAMESPACE, check=False)
             run(*kubectl, "apply", "--filename=examples/minio/minio.yaml")
             run(*kubectl, "patch", "service/minio", "--patch", json.dumps({"spec": published}))
-            run(*kubectl, "rollout", "status", "deployment/minio", "--timeout=5m")
+            with step("Starting MinIO"):
+                run(*kubectl, "rollout", "status", "deployment/minio", "--timeout=5m")
             stamp.touch()
 
     @property

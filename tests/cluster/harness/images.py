@@ -9,7 +9,7 @@ from pathlib import Path
 
 from packaging.requirements import Requirement
 
-from tests.cluster.harness.shell import HERE, ROOT, STATE, TOOLS, WORK, lock, say
+from tests.cluster.harness.shell import HERE, ROOT, STATE, TOOLS, WORK, lock, step
 
 PITON = "localhost/piton"
 MINIO = "localhost/piton-minio:dev"
@@ -33,13 +33,14 @@ def digest(*paths):
     return total.hexdigest()[:12]
 
 
-def _provide(backend, tag, version, build):
+def provide(backend, tag, version, build):
     stamp = STATE / f"{tag.removeprefix('localhost/')}.loaded"
     with lock(f"image-{tag.removeprefix('localhost/').partition(':')[0]}"):
         if not stamp.exists() or stamp.read_text() != version:
-            say(f"Building and loading the image {tag}")
-            build()
-            backend.load(tag)
+            with step(f"Building the image {tag}"):
+                build()
+            with step(f"Loading the image {tag}"):
+                backend.load(tag)
             stamp.write_text(version)
     return tag
 
@@ -47,20 +48,20 @@ def _provide(backend, tag, version, build):
 def piton(backend):
     version = digest(*PITON_SOURCES)
     tag = f"{PITON}:{version}"
-    return _provide(backend, tag, version, lambda: backend.build(tag, ROOT / "Dockerfile", ROOT))
+    return provide(backend, tag, version, lambda: backend.build(tag, ROOT / "Dockerfile", ROOT))
 
 
 def minio(backend):
     dockerfile = ROOT / "examples" / "minio" / "Dockerfile"
     context = (TOOLS / "minio").resolve().parent
     version = f"{digest(dockerfile)} {context}"
-    return _provide(backend, MINIO, version, lambda: backend.build(MINIO, dockerfile, context))
+    return provide(backend, MINIO, version, lambda: backend.build(MINIO, dockerfile, context))
 
 
 def rollouts(backend):
     example = ROOT / "examples" / "rollouts"
     version, dockerfile = digest(example, *PITON_SOURCES), example / "Dockerfile"
-    return _provide(backend, ROLLOUTS, version, lambda: backend.build(ROLLOUTS, dockerfile, ROOT))
+    return provide(backend, ROLLOUTS, version, lambda: backend.build(ROLLOUTS, dockerfile, ROOT))
 
 
 def trainer(backend):
@@ -76,7 +77,7 @@ def trainer(backend):
                 _link_files(distribution, Path(context, "packages"))
             backend.build(TRAINER, dockerfile, context)
 
-    return _provide(backend, TRAINER, f"{digest(dockerfile, script)} {pins}", build)
+    return provide(backend, TRAINER, f"{digest(dockerfile, script)} {pins}", build)
 
 
 def _with_dependencies(*names):

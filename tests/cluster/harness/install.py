@@ -4,10 +4,11 @@ import json
 import os
 
 from tests.cluster.harness.images import digest
-from tests.cluster.harness.shell import ROOT, STATE, lock, run, say
+from tests.cluster.harness.shell import ROOT, STATE, lock, run, step
 
 METHODS = ("helm", "manifests")
 NAMESPACE = "piton-system"
+REPLICAS = 2
 RECORD = STATE / "install.json"
 OVERLAY = STATE / "overlay"
 
@@ -24,10 +25,10 @@ def ensure(method, image):
             return
         if before.get("method", method) != method:
             with lock("tests"):
-                _uninstall(before["method"])
-        say(f"Installing Piton ({method})")
-        (_by_helm if method == "helm" else _from_manifests)(*image.split(":"))
-        run("kubectl", "rollout", "status", "deployment", "-n", NAMESPACE, "--timeout=5m")
+                uninstall(before["method"])
+        with step(f"Installing Piton ({method})"):
+            (_by_helm if method == "helm" else _from_manifests)(*image.split(":"))
+            run("kubectl", "rollout", "status", "deployment", "-n", NAMESPACE, "--timeout=5m")
         RECORD.write_text(json.dumps(wanted))
 
 
@@ -36,9 +37,14 @@ def _by_helm(repository, tag):
     package = max((STATE / "chart").iterdir(), key=os.path.getmtime)
     run(
         *("helm", "upgrade", "--install", "piton", package),
-        *("--namespace", NAMESPACE, "--create-namespace"),
-        f"--set-string=image.repository={repository},image.tag={tag},image.pullPolicy=Never",
+        *("--namespace", NAMESPACE, "--create-namespace", "--reset-values"),
+        image_values(f"{repository}:{tag}"),
     )
+
+
+def image_values(image):
+    repository, tag = image.split(":")
+    return f"--set-string=image.repository={repository},image.tag={tag},image.pullPolicy=Never"
 
 
 def _from_manifests(repository, tag):
@@ -51,9 +57,10 @@ def _from_manifests(repository, tag):
     run("kubectl", "apply", "--kustomize", OVERLAY)
 
 
-def _uninstall(method):
+def uninstall(method):
     if method == "helm":
         run("helm", "uninstall", "piton", "--namespace", NAMESPACE)
+        run("kubectl", "delete", "mutatingwebhookconfiguration/piton")
         run("kubectl", "delete", "crd/trainingjobs.piton.dev", f"namespace/{NAMESPACE}")
     else:
         run("kubectl", "delete", "--kustomize", OVERLAY)

@@ -4,6 +4,8 @@ import fcntl
 import os
 import subprocess
 import sys
+import threading
+import time
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -13,6 +15,8 @@ TOOLS = ROOT / ".tools" / "bin"
 WORK = ROOT / ".work"
 STATE = WORK / "cluster"
 KUBECONFIG = STATE / "kubeconfig"
+STARTED = time.monotonic()
+PROGRESS_SECONDS = 30
 
 
 class ClusterError(Exception):
@@ -20,7 +24,7 @@ class ClusterError(Exception):
 
 
 def environment():
-    path = f"{TOOLS}{os.pathsep}{os.environ['PATH']}"
+    path = os.pathsep.join([str(TOOLS), os.path.dirname(sys.executable), os.environ["PATH"]])
     return {
         **os.environ,
         "DEBIAN_FRONTEND": "noninteractive",
@@ -43,13 +47,35 @@ def run(*command, stdin="", check=True):
     return done.stdout
 
 
-def say(step):
-    print(f"{step}\n", end="", file=sys.stderr)  # One write, since threads build at once.
+@contextmanager
+def step(what):
+    """Says when it begins and ends, and every so often that it is still going."""
+    began, over = time.monotonic(), threading.Event()
+
+    def say(state):
+        # One write, since threads build at once.
+        print(
+            f"[{(time.monotonic() - STARTED) / 60:4.1f} min] {what}{state}\n",
+            end="",
+            file=sys.stderr,
+        )
+
+    def keep_saying():
+        while not over.wait(PROGRESS_SECONDS):
+            say(f": still going after {time.monotonic() - began:.0f} s")
+
+    say("")
+    threading.Thread(target=keep_saying, daemon=True).start()
+    try:
+        yield
+    finally:
+        over.set()
+    say(f": done in {time.monotonic() - began:.0f} s")
 
 
 def fetch_tools(*groups):
-    say("Fetching the cluster's programs into .tools")
-    run(sys.executable, ROOT / "scripts" / "fetch_tools.py", *groups)
+    with step("Fetching the cluster's programs into .tools"):
+        run(sys.executable, ROOT / "scripts" / "fetch_tools.py", *groups)
 
 
 @contextmanager

@@ -132,14 +132,27 @@ def test_nodes_of_a_stateful_set_start_again_when_one_is_replaced():
     assert [Pod(pod).deleting for pod in world.pods] == [True, True, False]
 
 
-@pytest.mark.parametrize(("restarts", "replaced"), [(0, False), (1, True)])
-def test_pod_whose_restarted_sidecar_is_no_longer_probed_is_replaced_for_free(restarts, replaced):
+@pytest.mark.parametrize(
+    ("restarts", "trainer", "replaced"),
+    [
+        (1, {"waiting": {"reason": "PodInitializing"}}, True),
+        (0, {"waiting": {"reason": "PodInitializing"}}, False),
+        (1, {"waiting": {"reason": "ImagePullBackOff"}}, False),
+        (1, {"running": {}}, False),
+    ],
+)
+def test_pod_that_the_kubelet_never_starts_after_a_sidecars_crash_is_replaced_for_free(
+    restarts, trainer, replaced
+):
+    """The pod's status is as kubelet 1.32.3 reports it: initialized, and the sidecar started."""
     world = World(maxRestarts=0)
-    [pod] = world.start(running=False)
+    [pod] = world.start()
     Pod(pod).container("piton")["restartCount"] = restarts
+    Pod(pod).container("trainer")["state"] = trainer
+    Pod(pod).container("piton-finish")["state"] = {"waiting": {"reason": "PodInitializing"}}
     world.settle(3600)
     world.ready_since[Pod(pod).uid] = world.now
-    world.settle(29)
+    world.settle(59)
     assert Pod(pod).active
     status = world.settle(1)
     assert (Pod(pod).deleting, "StartupProbeStopped" in world.events) == (replaced, replaced)

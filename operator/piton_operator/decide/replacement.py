@@ -13,7 +13,7 @@ from piton_operator.spec import RefusedError
 from piton_operator.status import JobStatus
 from piton_sidecar.contract import PREDECESSOR_ANNOTATION
 
-STARTUP_PROBE_WAIT = timedelta(seconds=30)
+STARTUP_PROBE_WAIT = timedelta(seconds=60)
 
 
 def gone_predecessors(seen: Observed) -> Iterator[tuple[Pod, str]]:
@@ -101,15 +101,22 @@ def _blocks(pod: Pod, waiting: Pod, seen: Observed) -> Cause | None:
 
 
 def _startup_probe_stopped(pod: Pod, seen: Observed, actions: Actions) -> Cause | None:
-    """Some kubelets never probe a sidecar again once it has exited (kubernetes#132826)."""
+    """Some kubelets stop probing a sidecar that has exited once (kubernetes#132826).
+
+    They then show the sidecar as started, but never start what comes after it. A slow pull of the
+    trainer's image looks the same, and replacing that pod loses no work either.
+    """
     sidecar, since = pod.container(names.SIDECAR), seen.ready_since.get(pod.uid)
-    if not since or pod.initialized_at or sidecar.get("started") or not sidecar.get("restartCount"):
+    if not since or not sidecar.get("restartCount"):
+        return None
+    later = pod.containers[pod.containers.index(sidecar) + 1 :]
+    if any(c.get("state", {}).get("waiting", {}).get("reason") != "PodInitializing" for c in later):
         return None
     if seen.now < since + STARTUP_PROBE_WAIT:
         actions.wake(since + STARTUP_PROBE_WAIT + timedelta(seconds=1))
         return None
     return Cause(
         "StartupProbeStopped",
-        f"The sidecar of pod {pod.name} restarted and is ready, but the kubelet no longer probes"
-        " it, so the pod is replaced. Upgrading Kubernetes to 1.34.2 or later avoids this.",
+        f"The sidecar of pod {pod.name} restarted and is ready, but the kubelet has not started"
+        " the trainer, so the pod is replaced. Kubernetes 1.34.2 and later do not have this fault.",
     )

@@ -18,7 +18,8 @@ from piton_operator.names import LIMIT_RANGES, QUOTAS, Object, ResourceType
 from piton_operator.runtime import metrics
 
 PAGE_SIZE = 50
-TIMEOUT_SECONDS = 30
+READ_SECONDS, WRITE_SECONDS = 10, 30
+"""A write may have to wait for admission webhooks."""
 
 
 class ApiError(Exception):
@@ -53,7 +54,7 @@ class Api:
         path = resource.path(name, namespace)
         metrics.REQUESTS.labels("DRYRUN" if options.get("dry_run") else method).inc()
         try:
-            async with asyncio.timeout(TIMEOUT_SECONDS):
+            async with asyncio.timeout(READ_SECONDS if method == "GET" else WRITE_SECONDS):
                 response = await self._client.request(method, path, serialize=False, **options)
                 is_json = response.content_type == "application/json"
                 return await (response.json() if is_json else response.text(errors="replace"))

@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from piton.transfer import Download, Stored, Transfer, Upload
+from piton.transfer.limits import is_on_local_disk
 from tests.store.files import PART, transfer, write
 from tests.support.wait import until
 
@@ -29,6 +30,22 @@ def test_many_requests_share_few_threads(faulty, proxy, tmp_path):
         assert sum(thread.name == "piton-transfer" for thread in threading.enumerate()) <= 8
         held.remove()
     assert len(call.result()) == len(list(faulty.list())) == 40
+
+
+@pytest.mark.parametrize(("kind", "local"), [("ext4", True), ("nfs4", False), ("fuse.a b", False)])
+def test_a_network_file_system_is_told_from_a_local_disk(tmp_path, kind, local):
+    device, mounts = tmp_path.stat().st_dev, tmp_path / "mountinfo"
+    ours = f"2 1 {os.major(device)}:{os.minor(device)} / /mnt rw shared:1 - {kind} source rw"
+    mounts.write_text(f"1 0 999:1 / / rw - lustre source rw\n{ours}\n")
+    assert is_on_local_disk(tmp_path / "not/made/yet", mounts) == local
+
+
+def test_files_on_a_network_file_system_are_read_side_by_side(faulty, tmp_path, monkeypatch):
+    monkeypatch.setattr("piton.transfer.transfer.is_on_local_disk", lambda _: False)
+    barrier = threading.Barrier(16, timeout=60)
+    path = write(tmp_path / "f", 9)
+    uploads = [Upload(str(n), path, inspect=lambda *_: barrier.wait()) for n in range(16)]
+    assert len(transfer(faulty, workers=16).upload(uploads)) == 16
 
 
 def test_a_request_that_waits_to_be_retried_holds_up_no_other(faulty, proxy, tmp_path):

@@ -33,8 +33,9 @@ def test_tls_goes_through_a_tunnel_and_is_still_verified(secure_minio, monkeypat
     assert login == f"Basic {base64.b64encode(b'me:p@ss').decode()}"
 
 
-def test_a_proxy_that_is_down_is_named_without_its_password(minio, s3_url, monkeypatch):
-    monkeypatch.setenv("HTTP_PROXY", f"http://me:hush@127.0.0.1:{free_port()}")
+@pytest.mark.parametrize("start", ["http://me:hush", "http://me:hush/ x", "odd://me:hush"])
+def test_a_proxy_that_fails_is_named_without_its_password(minio, s3_url, monkeypatch, start):
+    monkeypatch.setenv("HTTP_PROXY", f"{start}@127.0.0.1:{free_port()}")
     with pytest.raises(UnavailableError, match="proxy") as caught:
         minio.store(s3_url, endpoint="http://store.test").get("k")
     assert "hush" not in str(caught.value)

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 from piton.errors import ConfigError, DamagedError
 from piton.store.body import CHUNK, Body
@@ -50,6 +51,31 @@ class Counters:
     retries: int = 0
     bytes_sent: int = 0
     bytes_received: int = 0
+
+
+class ChunkReader(io.RawIOBase):
+    """A stream whose source gives whole `bytes` objects, so that `read` need not copy them."""
+
+    def read_chunk(self, size: int) -> bytes:
+        """Up to `size` bytes, and none only at the end."""
+        raise NotImplementedError
+
+    def readable(self) -> bool:
+        return True
+
+    def read(self, size: int | None = -1) -> bytes:
+        if self.closed:
+            raise ValueError("read from a closed stream")
+        return self.readall() if size is None or size < 0 else self.read_chunk(size)
+
+    def readall(self) -> bytes:
+        return b"".join(iter(lambda: self.read(4 * CHUNK), b""))
+
+    def readinto(self, buffer: Any) -> int:
+        view = memoryview(buffer).cast("B")
+        data = self.read(len(view))
+        view[: len(data)] = data
+        return len(data)
 
 
 class Multipart(ABC):

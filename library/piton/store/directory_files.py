@@ -1,7 +1,6 @@
 """The file operations behind the directory store."""
 
 import errno
-import io
 import os
 import secrets
 import time
@@ -20,7 +19,7 @@ from piton.errors import (
     UnfencedStoreError,
 )
 from piton.staging import move_into_place, sync
-from piton.store.base import Multipart
+from piton.store.base import ChunkReader, Multipart
 from piton.store.body import Body
 from piton.store.probe import REMEDY
 
@@ -55,19 +54,12 @@ def finding(path: Path, root: Path) -> Iterator[None]:
             raise NotFoundError(f"{path} does not exist") from None
 
 
-class FileReader(io.RawIOBase):
+class FileReader(ChunkReader):
     def __init__(self, path: Path, descriptor: int, start: int, length: int | None) -> None:
         self._path, self._descriptor, self._position = path, descriptor, start
         self._end = None if length is None else start + length
 
-    def readable(self) -> bool:
-        return True
-
-    def read(self, size: int | None = -1) -> bytes:
-        if self.closed:
-            raise ValueError("read from a closed stream")
-        if size is None or size < 0:
-            return self.readall()
+    def read_chunk(self, size: int) -> bytes:
         if self._end is not None:
             size = min(size, self._end - self._position)
         with translating("read", self._path):
@@ -76,6 +68,7 @@ class FileReader(io.RawIOBase):
         return data
 
     def readinto(self, buffer: Any) -> int:
+        """Straight into the buffer, with no copy."""
         if self.closed:
             raise ValueError("read from a closed stream")
         view = memoryview(buffer).cast("B")

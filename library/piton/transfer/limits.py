@@ -3,12 +3,15 @@
 import os
 import resource
 import sys
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 MAX_REQUESTS = 64
 _MAX_LOOPS = 8
 _CGROUP = Path("/sys/fs/cgroup")
+_MOUNTS = Path("/proc/self/mountinfo")
+_LOCAL_FILE_SYSTEMS = ("btrfs", "ext3", "ext4", "f2fs", "overlay", "tmpfs", "xfs", "zfs")
 _MEMORY_PER_REQUEST = 4 * 2**20
 """Several times what a request uses, which leaves the rest of the limit to the process."""
 _ADDRESS_SPACE_PER_THREAD = 256 * 2**20
@@ -41,6 +44,16 @@ def default_concurrency(cgroup: Path = _CGROUP) -> Concurrency:
     if (address_space := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
         requests = max(1, min(requests, address_space // _ADDRESS_SPACE_PER_THREAD))
     return Concurrency(requests, min(requests, streams), max(2, min(_MAX_LOOPS, round(cores))))
+
+
+def is_on_local_disk(path: Path, mounts: Path = _MOUNTS) -> bool:
+    """False on NFS, Lustre, FUSE and the like, where each file operation waits for a server."""
+    with suppress(OSError):
+        device = next(each for each in (path, *path.parents) if each.exists()).stat().st_dev
+        for line in mounts.read_text(errors="replace").splitlines():
+            if line.split()[2] == f"{os.major(device)}:{os.minor(device)}":
+                return line.partition(" - ")[2].split()[0] in _LOCAL_FILE_SYSTEMS
+    return True
 
 
 def _numbers(cgroup: Path, *names: str) -> list[int]:

@@ -4,6 +4,7 @@ import os
 import stat
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import xxhash
@@ -41,14 +42,12 @@ class LocalFile:
                 digest.update(chunk)
                 checksum = crc32c(chunk, checksum)
             self.check(descriptor)
-            if len(chunk) == size:
+            if size <= CHUNK:
                 body = Body(size, lambda: (chunk,), checksum)
             else:
-                body = Body(
-                    size,
-                    lambda: self._read_again(descriptor, start, size, checksum),
-                    checksum,
-                )
+                chunk = b""  # Not held while the part is sent.
+                again = partial(self._read_again, descriptor, start, size, checksum)
+                body = Body(size, again, checksum)
             yield digest.hexdigest(), body
         finally:
             os.close(descriptor)

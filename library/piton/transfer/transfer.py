@@ -11,10 +11,10 @@ from piton.store.base import Multipart, ObjectInfo, Store
 from piton.store.cancel import Scope
 from piton.transfer.content import PART_SIZE, Content, Download, Stored, Upload, part_sizes
 from piton.transfer.download import ObjectDownload, cannot_write
-from piton.transfer.limits import default_concurrency
+from piton.transfer.limits import default_concurrency, is_on_local_disk
 from piton.transfer.local_file import LocalFile
 from piton.transfer.upload import FileUpload, ObjectCopy, ObjectWrite
-from piton.transfer.workers import Task, Workers
+from piton.transfer.workers import Task, WaitsFor, Workers
 
 _ABORT_SECONDS = 10.0
 
@@ -42,13 +42,15 @@ class Transfer:
 
     def upload(self, uploads: Iterable[Upload]) -> list[Content]:
         """Raise ChangedError if a file changes or vanishes, and DiskError if it is unreadable."""
+        uploads = list(uploads)
         files = [FileUpload(self.store, upload, self._part_size) for upload in uploads]
-        self._send(files)
+        self._send(files, self._waits_for(each.path for each in uploads))
         return [file.content() for file in files]
 
     def copy(self, source: Store, pairs: Iterable[tuple[Stored, str]]) -> None:
         """Copy objects to keys of this store: inside the server if it can, else verified."""
-        self._send([ObjectCopy(self.store, key, source, stored) for stored, key in pairs])
+        copies = [ObjectCopy(self.store, key, source, stored) for stored, key in pairs]
+        self._send(copies, self._waits_for() if source.uses_event_loop else "files")
 
     def download(self, downloads: Iterable[Download]) -> None:
         """Nothing is fsynced. After a power cut, trust a file only if it still `matches`."""
@@ -61,7 +63,7 @@ class Transfer:
         # A file takes one write at a time, so the streams are spread over the files.
         numbered = (pair for each in objects for pair in enumerate(each.tasks()))
         tasks = (task for _, task in sorted(numbered, key=lambda pair: pair[0]))
-        self._workers.run(tasks, on_loops=self.store.uses_event_loop)
+        self._workers.run(tasks, self._waits_for(each.path for each in downloads))
 
     def fetch(self, key: str, path: Path) -> None:
         """One object, which gets its name only when it is complete and on disk."""
@@ -85,7 +87,7 @@ class Transfer:
                 return False
             sizes = enumerate(part_sizes(content.size, content.part_size))
             tasks = (Task(size, partial(compare, index, size)) for index, size in sizes)
-            self._workers.run(tasks, on_loops=False, report=False)
+            self._workers.run(tasks, "files", report=False)
         except (ChangedError, DiskError):
             return False
         return True
@@ -94,10 +96,17 @@ class Transfer:
         """Calls in flight, and all later ones, raise CancelledError. Safe in a signal handler."""
         self._workers.scope.cancel()
 
-    def _send(self, objects: Sequence[ObjectWrite]) -> None:
+    def _waits_for(self, paths: Iterable[Path | None] = ()) -> WaitsFor:
+        """A local disk is too quick to count. The first path stands for them all."""
+        if not self.store.uses_event_loop:
+            return "files"
+        first = next(filter(None, paths), None)
+        return "network" if first is None or is_on_local_disk(Path(first)) else "both"
+
+    def _send(self, objects: Sequence[ObjectWrite], waits_for: WaitsFor) -> None:
         try:
             tasks = (task for each in objects for task in each.tasks())
-            self._workers.run(tasks, on_loops=self.store.uses_event_loop)
+            self._workers.run(tasks, waits_for)
         except BaseException:
             if unfinished := [each.unfinished for each in objects if each.unfinished]:
                 _abort(unfinished)
@@ -110,7 +119,7 @@ class Transfer:
             infos[key] = self.store.stat(key)
 
         tasks = (Task(0, partial(stat, key)) for key in keys)
-        self._workers.run(tasks, on_loops=self.store.uses_event_loop, report=False)
+        self._workers.run(tasks, self._waits_for(), report=False)
         return infos
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from piton.errors import PitonError
 from piton.store.cancel import Scope, current_scope
@@ -11,6 +11,10 @@ from piton.transfer.limits import Concurrency
 from piton.transfer.meter import Meter, meter
 
 _LARGE = 2**20
+_LOOPS_BESIDE_SLOW_FILES = 16
+
+WaitsFor = Literal["network", "files", "both"]
+"""Tasks share a thread while they wait for the network, but not while they wait for a file."""
 
 
 class Task(NamedTuple):
@@ -23,11 +27,8 @@ class Workers:
         self.scope = Scope()
         self._concurrency = concurrency
 
-    def run(self, tasks: Iterable[Task], *, on_loops: bool, report: bool = True) -> None:
-        """Return when all are done. The first failure cancels the rest, and is raised.
-
-        `on_loops` is for tasks that wait on the network. Others get a thread each.
-        """
+    def run(self, tasks: Iterable[Task], waits_for: WaitsFor, *, report: bool = True) -> None:
+        """Return when all are done. The first failure cancels the rest, and is raised."""
         scope, limits = Scope(self.scope, current_scope()), self._concurrency
         scope.check()
         tasks = list(tasks)
@@ -44,8 +45,11 @@ class Workers:
             queues = [(large, streams), (small, max(1, limits.requests - streams))]
             if limits.requests <= 1:
                 queues = [([partial(run, task) for task in tasks], 1)]
+            # Small objects spend most of their time in Python, which more threads only slow down.
+            few = limits.loops if large else max(1, limits.loops // 2)
+            loops = {"network": few, "both": _LOOPS_BESIDE_SLOW_FILES, "files": 0}[waits_for]
             try:
-                run_parallel(queues, loops=limits.loops if on_loops else 0)
+                run_parallel(queues, loops=loops)
             except MemoryError:
                 raise PitonError(
                     "the transfer ran out of memory; raise the process's limit (ulimit -v)"

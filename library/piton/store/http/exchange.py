@@ -17,13 +17,16 @@ if TYPE_CHECKING:
 
 _TICK_SECONDS = 0.05
 """How often a waiting request looks whether it was cancelled or has timed out."""
-_MAX_UNREAD_BYTES = 2 * CHUNK
+_MAX_UNREAD_BYTES = 384 * 1024
+"""Just above what libcurl delivers in one go, so that only a slow reader pauses its request."""
 
 
 class NetworkError(Exception):
     """No complete reply came. `code` is libcurl's."""
 
     def __init__(self, code: int, message: str) -> None:
+        if message.startswith("Unsupported proxy"):  # libcurl quotes the URL, with its password.
+            message = "the proxy's URL is malformed"
         super().__init__(message or pycurl.easy_strerror(code))
         self.code = code
 
@@ -67,7 +70,7 @@ class Exchange:
         self._loop, self._owns_loop = shared or EventLoop.borrow(), not shared
         self._lines: list[bytes] = []
         self._outgoing: deque[memoryview] = deque()
-        self._incoming: list[bytes] = []
+        self._incoming: list[bytes | memoryview] = []
         self._unread = self._requests = 0
         self._task: greenlet | None = None
         self._paused = self._ended = self._closed = False
@@ -97,11 +100,11 @@ class Exchange:
             self._wait(self._answered)
             if self._error and not incoming:
                 raise self._error
-        data = b"".join(incoming)
+        held = incoming[0] if len(incoming) == 1 else b"".join(incoming)
         incoming.clear()
-        if len(data) > (size := min(size, limiter.step) if limiter else size):
-            incoming.append(data[size:])
-            data = data[:size]
+        if len(held) > (size := min(size, limiter.step) if limiter else size):
+            incoming.append(memoryview(held)[size:])
+        data = bytes(held[:size])
         self._unread -= len(data)
         self._session.counters.bytes_received += len(data)
         if limiter:

@@ -16,6 +16,8 @@ from contextlib import suppress
 import pycurl
 from greenlet import getcurrent, greenlet
 
+from piton.errors import UnavailableError
+
 OnEnd = Callable[[int, str], None]
 """Gets libcurl's error code, which is 0 for success, and its message."""
 
@@ -52,7 +54,14 @@ class EventLoop:
     def borrow() -> "EventLoop":
         with suppress(IndexError):
             return _idle.pop()
-        _every.append(loop := EventLoop())
+        try:
+            loop = EventLoop()
+        except (OSError, pycurl.error) as error:
+            raise UnavailableError(
+                f"cannot prepare a connection to the store ({error}); "
+                "raise the limit on open files (ulimit -n)"
+            ) from None
+        _every.append(loop)
         return loop
 
     def give_back(self) -> None:

@@ -1,16 +1,13 @@
 """The body of an object, as a stream that outlives its connections."""
 
-import io
-from typing import Any
-
 from piton.errors import ChangedError, NotFoundError, StoreError
-from piton.store.body import CHUNK
+from piton.store.base import ChunkReader
 from piton.store.http.exchange import Exchange, Headers, NetworkError
 from piton.store.s3.client import Backoff, Client, Request
 from piton.store.s3.replies import ErrorReply
 
 
-class ObjectReader(io.RawIOBase):
+class ObjectReader(ChunkReader):
     _exchange: Exchange | None = None
 
     def __init__(
@@ -22,14 +19,7 @@ class ObjectReader(io.RawIOBase):
         self._backoff, self._failed_at = Backoff(client), start
         self._connect()
 
-    def readable(self) -> bool:
-        return True
-
-    def read(self, size: int | None = -1) -> bytes:
-        if self.closed:
-            raise ValueError("read from a closed stream")
-        if size is None or size < 0:
-            return self.readall()
+    def read_chunk(self, size: int) -> bytes:
         while wanted := size if self._end is None else min(size, self._end - self._position):
             exchange = self._exchange or self._resume()
             try:
@@ -44,15 +34,6 @@ class ObjectReader(io.RawIOBase):
                 self._release()
             return data
         return b""
-
-    def readinto(self, buffer: Any) -> int:
-        view = memoryview(buffer).cast("B")
-        data = self.read(len(view))
-        view[: len(data)] = data
-        return len(data)
-
-    def readall(self) -> bytes:
-        return b"".join(iter(lambda: self.read(4 * CHUNK), b""))
 
     def close(self) -> None:
         self._release()

@@ -59,7 +59,8 @@ def test_a_silent_server_times_every_call_out(proxy, s3_url):
 
 def test_a_server_that_is_down_is_named(minio, s3_url):
     endpoint = f"http://127.0.0.1:{free_port()}"
-    assert_every_call_raises(minio.store(s3_url, endpoint=endpoint), UnavailableError, endpoint)
+    cause = rf"{endpoint} \(Failed to connect to [^(]*\d: Connection refused\)"
+    assert_every_call_raises(minio.store(s3_url, endpoint=endpoint), UnavailableError, cause)
 
 
 def test_a_hung_request_is_made_again(proxy, s3_url, minio):

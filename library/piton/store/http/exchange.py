@@ -1,5 +1,7 @@
 """One HTTP request and its reply, as blocking calls on an event loop."""
 
+import os
+import re
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from typing import TYPE_CHECKING
@@ -25,8 +27,6 @@ class NetworkError(Exception):
     """No complete reply came. `code` is libcurl's."""
 
     def __init__(self, code: int, message: str) -> None:
-        if message.startswith("Unsupported proxy"):  # libcurl quotes the URL, with its password.
-            message = "the proxy's URL is malformed"
         super().__init__(message or pycurl.easy_strerror(code))
         self.code = code
 
@@ -214,4 +214,13 @@ class Exchange:
         if self._requests > 1 or code == pycurl.E_SEND_FAIL_REWIND:
             self._error = StaleConnectionError(code, "the connection was closed")
         elif code:
-            self._error = NetworkError(code, message)
+            self._error = NetworkError(code, _cause(message, self._curl.getinfo(pycurl.OS_ERRNO)))
+
+
+def _cause(message: str, os_errno: int) -> str:
+    """libcurl's message, made fit for a status: the same each time, and with no secret."""
+    if message.startswith("Unsupported proxy"):  # It quotes the URL, with its password.
+        return "the proxy's URL is malformed"
+    if os_errno:
+        message = message.replace("Could not connect to server", os.strerror(os_errno))
+    return re.sub(r" after \d+ (ms|milliseconds)", "", message)

@@ -1,7 +1,7 @@
 # Each target fetches what it needs into the checkout: .venv, .tools and .work.
 
 PYTHON ?= python3
-BENCH ?= bench/transfer.py
+BENCH ?= bench/transfer.py bench/datasets.py
 TORCH := 2.13.0
 AWS_CLI := 1.45.11
 
@@ -52,7 +52,7 @@ cluster-up: can-cluster .venv/.test ## Start a cluster with MinIO and Piton, or 
 cluster-down: .venv/.base ## Delete that cluster
 	@$(PY) -m tests.cluster down
 
-bench: .venv/.test tools .work/ray/.done .work/bench-datasets/.done .work/aws/.done ## Compare transfers with the copy tools, or run BENCH=bench/NAME.py
+bench: .venv/.test tools .work/ray/.done .work/bench-datasets/.done .work/aws/.done ## Compare transfers and datasets with other tools in ten minutes, or run BENCH=bench/NAME.py
 	@$(FETCH) bench
 	@set -e; for file in $(BENCH); do \
 		echo "== $$file"; PYTHONPATH=. $(PY) $$file; done

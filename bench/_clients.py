@@ -11,7 +11,8 @@ from tests.support import tool
 
 PITON, LIMIT = "piton", "no work"
 PROGRAM = Path(sys.executable).with_name("piton")
-NAMES = (PITON, "s5cmd", "mc", "rclone", "aws", LIMIT)
+FAST = (PITON, "s5cmd", "s5cmd tuned", "mc", "mc tuned", "rclone tuned", LIMIT)
+ALL = (*FAST[:-1], "rclone", "aws", "aws tuned", LIMIT)
 
 _PEERS = {
     # name: the command up, the command down, tuning for large files, tuning for small ones
@@ -61,15 +62,11 @@ sys.exit(bool(status))
 """
 
 
-def variants(name):
-    return [name, f"{name} tuned"] if name in _PEERS else [name]
-
-
 def command(client, way, local, remote, *, large):
     """For the limit, `local` is the source in both directions."""
     name, url = client.removesuffix(" tuned"), f"s3://{remote}"
     if name == LIMIT:
-        return [sys.executable, "-S", Path(__file__).with_name("_no_work.py"), way, local, url]
+        return [sys.executable, "-P", Path(__file__).with_name("_no_work.py"), way, local, url]
     if name == PITON:
         words = ["push", local, url, "--marker", "DONE"] if way == "up" else ["restore", url, local]
         return [PROGRAM, *words]

@@ -16,15 +16,18 @@ ROUND_TRIP = 0.020
 BYTES_PER_SECOND = 80e6
 _STEP = 256 * 1024
 
+LINKS = {"tls": "TLS", "slow": "slow link, TLS", "plain": "no TLS"}
+"""The ways to the server, and their names in the tables."""
+
 
 class Link(socketserver.ThreadingTCPServer):
     daemon_threads = True
     request_queue_size = 1024
 
-    def __init__(self, port):
+    def __init__(self, server):
         super().__init__(("127.0.0.1", 0), _Connection)
-        self.target, self.bytes = port, {"up": 0, "down": 0}
-        self.endpoint = f"http://127.0.0.1:{self.server_address[1]}"
+        self.target, self.bytes = server.port, {"up": 0, "down": 0}
+        self.endpoint = f"{server.endpoint.rpartition(':')[0]}:{self.server_address[1]}"
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
     def __exit__(self, *_):

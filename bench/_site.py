@@ -25,7 +25,7 @@ class Checkpoint:
     def __init__(self, root, count, size):
         self.root, self.size, self.total = root, size, count * size
         self.folder = root / "checkpoint-1"
-        self.label = f"{count:,} x " + (
+        self.label = f"{count:,} \N{MULTIPLICATION SIGN} " + (
             f"{size >> 20:,} MiB" if size >> 20 else f"{size >> 10} KiB"
         )
         self.folder.mkdir(parents=True)
@@ -100,7 +100,9 @@ class Site:
         local = self.target if written else checkpoint.root
         words = _clients.command(client, way, local, remote, large=checkpoint.size > 2**20)
         before = self._link and self._link.bytes[way]
+        server_cpu = usage(self._server.process.pid)["cpu"]
         sample = _clients.measure(words, self.environment(client))
+        sample["server"] = usage(self._server.process.pid)["cpu"] - server_cpu
         if self._link:
             sample["share"] = (self._link.bytes[way] - before) / checkpoint.total
         if written:

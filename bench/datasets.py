@@ -3,7 +3,7 @@
 Every pass runs in a fresh fork, as a loader's worker does, from making the dataset to its last
 sample. Imports are outside the timing, since all three pay for PyTorch. For a quick look:
 
-    python bench/datasets.py --repeats 1 --links loopback
+    python bench/datasets.py --repeats 1 --links tls
 """
 
 import argparse
@@ -23,7 +23,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from statistics import median
 
 ROOT = Path(__file__).resolve().parents[1]
 # This file's folder leaves the path: its name would shadow the `datasets` package.
@@ -34,14 +33,13 @@ import webdataset  # noqa: E402
 from s3torchconnector import S3ClientConfig, S3IterableDataset  # noqa: E402
 from webdataset.tariterators import group_by_keys, tar_file_expander  # noqa: E402
 
-from bench._chart import spread  # noqa: E402
-from bench._link import Link  # noqa: E402
+from bench._chart import middle, spread  # noqa: E402
+from bench._link import LINKS, Link  # noqa: E402
 from piton.data import Dataset  # noqa: E402
 from tests.support.servers import Minio  # noqa: E402
 
 KIB, MIB = 1 << 10, 1 << 20
-LINKS = ("loopback", "tls", "slow")
-PATIENCE_SECONDS = 1
+CUT_OFF_SECONDS = 1
 """After this long a slow reader of small objects is stopped, and its figures are extrapolated."""
 
 
@@ -90,19 +88,13 @@ def tuned_connector(work):
     return ahead(lambda each: each.read(), objects(work), 32)
 
 
-def web(work):
-    if work.archives:
-        return (sample["bin"] for sample in webdataset.WebDataset(work.links, shardshuffle=False))
-    return (curl(link) for link in work.links)
-
-
 def curl(link):
     with webdataset.gopen(link) as stream:
         return stream.read()
 
 
 def tuned_web(work):
-    """Threads again, each with a curl that fetches a whole object."""
+    """It does not read ahead either. So each thread has a curl that fetches a whole object."""
     if work.archives:
         shards = ({"url": "", "stream": io.BytesIO(data)} for data in ahead(curl, work.links, 4))
         return (sample["bin"] for sample in group_by_keys(tar_file_expander(shards)))
@@ -127,7 +119,6 @@ READERS = {
     "piton": piton,
     "s3torchconnector": connector,
     "s3torchconnector tuned": tuned_connector,
-    "webdataset": web,
     "webdataset tuned": tuned_web,
 }
 
@@ -164,7 +155,7 @@ def make_works(server, endpoint, options):
     for kib in options.sample_kib:
         each = options.shard_mib * MIB // (kib * KIB)
         yield upload(
-            f"{options.shards} tars of {each:,} x {kib} KiB",
+            f"{options.shards} tars of {each:,} \N{MULTIPLICATION SIGN} {kib} KiB",
             [f"tar-{kib}/{n:04}.tar" for n in range(options.shards)],
             lambda n, each=each, kib=kib: shard(n, each, kib * KIB),
             each * options.shards,
@@ -189,7 +180,7 @@ def one_pass(reader, work):
         if len(data) != work.size:
             raise RuntimeError(f"a sample has {len(data)} of {work.size} bytes")
         first, count = first or clocks(), count + 1
-        if stoppable and count > 1 and time.perf_counter() - first[0] > PATIENCE_SECONDS:
+        if stoppable and count > 1 and time.perf_counter() - first[0] > CUT_OFF_SECONDS:
             break
     else:
         if count != work.samples:
@@ -234,22 +225,24 @@ def compare(work, repeats):
 
 
 def show(row, results):
-    def cell(passes, figure, digits):
-        return spread([each[figure] for each in passes], digits=digits)
+    def cell(name):
+        passes = results[name]
+        return spread([each["wall"] for each in passes]) + " †" * passes[0]["extrapolated"]
 
-    walls = {name: median(each["wall"] for each in passes) for name, passes in results.items()}
-    for name, passes in results.items():
-        cells = (cell(passes, "wall", 2), cell(passes, "cpu", 2), cell(passes, "memory", 0))
-        speed = walls[name] / walls["piton"]
-        mark = " (extrapolated)" * any(each["extrapolated"] for each in passes)
-        print(f"| {row} | {name}{mark} | {' | '.join(cells)} | {speed:.2f}x |", flush=True)
+    def pair(figure, digits):
+        return ", ".join(f"{middle(results[name], figure):.{digits}f}" for name in ("piton", best))
+
+    best = min(READERS.keys() - {"piton"}, key=lambda name: middle(results[name], "wall"))
+    speed = middle(results[best], "wall") / middle(results["piton"], "wall")
+    cells = (row, *map(cell, READERS), f"{speed:.2f}", pair("cpu", 2), pair("memory", 0))
+    print(f"| {' | '.join(cells)} |", flush=True)
 
 
 def on_link(name, options):
     with ExitStack() as stack:
         directory = stack.enter_context(tempfile.TemporaryDirectory(dir=options.directory))
-        server = stack.enter_context(Minio(directory, tls=name == "tls"))
-        endpoint = (stack.enter_context(Link(server.port)) if name == "slow" else server).endpoint
+        server = stack.enter_context(Minio(directory, tls=name != "plain"))
+        endpoint = (stack.enter_context(Link(server)) if name == "slow" else server).endpoint
         for variable in list(os.environ):
             if variable.upper().startswith(("AWS_", "WORLD_SIZE")) or "proxy" in variable.lower():
                 del os.environ[variable]
@@ -257,7 +250,7 @@ def on_link(name, options):
         if server.ca_bundle:
             os.environ.update(SSL_CERT_FILE=server.ca_bundle, CURL_CA_BUNDLE=server.ca_bundle)
         for work in make_works(server, endpoint, options):
-            yield f"{work.name}, {name}", compare(work, options.repeats)
+            yield f"{work.name}, {LINKS[name]}", compare(work, options.repeats)
 
 
 def main():
@@ -265,7 +258,7 @@ def main():
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--repeats", type=int, default=5)
-    parser.add_argument("--links", nargs="+", choices=LINKS, default=LINKS)
+    parser.add_argument("--links", nargs="+", choices=LINKS, default=["tls", "slow"])
     parser.add_argument("--shards", type=int, default=4)
     parser.add_argument("--shard-mib", type=int, default=32)
     parser.add_argument("--sample-kib", type=int, nargs="*", default=[128])
@@ -275,8 +268,12 @@ def main():
     parser.add_argument("--output", type=Path, default=ROOT / ".work/bench")
     options = parser.parse_args()
 
-    print("| Work | Reader | Wall, s (range) | CPU, s | Added memory, MiB | Piton's speed |")
-    print("|---|---|--:|--:|--:|--:|", flush=True)
+    print(
+        "| Work | Piton, s | s3torchconnector, s | s3torchconnector with threads, s "
+        "| webdataset with threads, s | Piton's speed "
+        "| CPU, s: Piton, peer | Added MiB: Piton, peer |"
+    )
+    print("|---|--:|--:|--:|--:|--:|--:|--:|", flush=True)
     everything = {}
     for link in options.links:
         for row, results in on_link(link, options):

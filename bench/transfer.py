@@ -1,12 +1,13 @@
-"""`piton push` and `piton restore` beside s5cmd, mc, rclone and the AWS CLI, on one MinIO.
+"""`piton push` and `piton restore` beside the usual copy tools, on one MinIO.
 
-Rows: `large` is 2 x 1 GiB and `small` is 3,000 x 16 KiB, each way. Three more run on the slow link,
-which counts bytes. `frozen` pushes a checkpoint of which 90% is unchanged, and `present` restores
-onto a volume that still has it. `tail` is the time from a save's last byte to its commit, for 8
-shards that are written at the link's pace; the peers copy them afterwards. Clients take turns, and
-every result is checked. For a quick look:
+The rows `large` (2 x 1 GiB) and `small` (3,000 x 16 KiB) go each way. Three more run on the slow
+link. `tail` is the time from a save's last byte to its commit, for 8 shards that are written at the
+link's pace; the peers copy them afterwards. `frozen` pushes a checkpoint of which 90% is unchanged,
+and `present` restores onto a volume that still has it. Clients take turns, and every result is
+checked.
 
-    python bench/transfer.py --scale 0.1 --repeats 1 --links loopback --clients piton s5cmd
+By default `large` and `small` run over TLS on loopback only, against the peers that can win. With
+--full, which takes about an hour, they run five times on every link against every peer.
 """
 
 import argparse
@@ -23,13 +24,12 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from bench import _chart, _clients
 from bench._clients import LIMIT, PITON
-from bench._link import Link
+from bench._link import LINKS, Link
 from bench._site import Checkpoint, Site
 from tests.support import ROOT, tool
 from tests.support.servers import Minio
 
 ROWS = ("large", "small", "tail", "frozen", "present")
-LINKS = ("loopback", "tls", "slow")
 
 
 def turn(site, client, row, checkpoint, rows):
@@ -37,7 +37,7 @@ def turn(site, client, row, checkpoint, rows):
     with site.remote(client) as remote:
         if row == "tail":
             yield (
-                f"{checkpoint.label} after the last byte",
+                f"{checkpoint.label}, from the last byte to the commit",
                 (
                     site.last_byte_to_commit(checkpoint, remote)
                     if client == PITON
@@ -53,31 +53,38 @@ def turn(site, client, row, checkpoint, rows):
         if client != PITON or row != "large" or "share" not in up:
             return
         if "present" in rows:
-            yield "restore of what is present", site.run(client, "down", checkpoint, remote)
+            yield (
+                "Restore of what is already on the volume",
+                site.run(client, "down", checkpoint, remote),
+            )
         if "frozen" in rows:
             checkpoint.train()
-            yield "push, 90% frozen", site.run(client, "up", checkpoint, remote)
+            yield "Push of a model that is 90% frozen", site.run(client, "up", checkpoint, remote)
             shutil.rmtree(site.target)
             site.run(client, "down", checkpoint, remote)
 
 
 def on_link(name, options, clients, checkpoints, work):
     with ExitStack() as stack:
-        server = stack.enter_context(Minio(work / f"minio-{name}", tls=name == "tls"))
-        link = stack.enter_context(Link(server.port)) if name == "slow" else None
+        server = stack.enter_context(Minio(work / f"minio-{name}", tls=name != "plain"))
+        link = stack.enter_context(Link(server)) if name == "slow" else None
         site = Site(server, link, work)
         for row, checkpoint in checkpoints.items():
             if row == "tail" and not link:
                 continue
-            extras = link and row == "large" and PITON in clients
-            players = clients if row in options.rows else [PITON] * bool(extras)
+            compared = row in options.rows and (options.full or not link or row == "tail")
+            rows = [each for each in options.rows if compared or each != row]
+            extras = (
+                link and row == "large" and PITON in clients and {"frozen", "present"} & {*rows}
+            )
+            players = clients if compared else [PITON] * bool(extras)
             first = defaultdict(dict)
-            for repeat in range(options.repeats):
+            for repeat in range(options.repeats if compared else 1):
                 for client in random.Random(repeat).sample(players, len(players)):
-                    for label, sample in turn(site, client, row, checkpoint, options.rows):
+                    for label, sample in turn(site, client, row, checkpoint, rows):
                         print(f"{name}: {label}: {client} {sample['wall']:.2f} s", file=sys.stderr)
                         first[label].setdefault(client, sample["wall"])
-                        yield f"{label}, {name}", client, sample
+                        yield f"{label}, {LINKS[name]}", client, sample
                 if options.finalists:
                     players = finalists(first, players, options.finalists)
 
@@ -92,7 +99,7 @@ def finalists(walls, players, count):
 
 def installed(name):
     try:
-        return name in (PITON, LIMIT) or tool(name)
+        return name in (PITON, LIMIT) or tool(name.removesuffix(" tuned"))
     except FileNotFoundError:
         print(f"{name} is not installed, and is left out", file=sys.stderr)
         return False
@@ -103,22 +110,26 @@ def arguments():
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--scale", type=float, default=1, help="of large sizes and small counts")
-    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--full", action="store_true", help="every row, link and peer")
+    parser.add_argument("--repeats", type=int, help="3, or 5 with --full")
     parser.add_argument(
         "--finalists", type=int, default=1, help="repeat only so many of the fastest peers; 0: all"
     )
-    for flag, choices in (("--rows", ROWS), ("--links", LINKS), ("--clients", _clients.NAMES)):
-        parser.add_argument(flag, nargs="+", choices=choices, default=choices)
+    parser.add_argument("--rows", nargs="+", choices=ROWS, default=ROWS)
+    parser.add_argument("--links", nargs="+", choices=LINKS)
+    parser.add_argument("--clients", nargs="+", choices=_clients.ALL)
     parser.add_argument("--directory", default="/dev/shm", help="with 10 GiB free at full scale")
     parser.add_argument("--output", type=Path, default=ROOT / ".work/bench")
-    return parser.parse_args()
+    options = parser.parse_args()
+    options.repeats = options.repeats or (5 if options.full else 3)
+    options.links = options.links or (list(LINKS) if options.full else ["tls", "slow"])
+    options.clients = options.clients or (_clients.ALL if options.full else _clients.FAST)
+    return options
 
 
 def main():
     options = arguments()
-    clients = [
-        each for name in filter(installed, options.clients) for each in _clients.variants(name)
-    ]
+    clients = list(filter(installed, options.clients))
     shapes = {}
     if set(options.rows) - {"small", "tail"}:
         shapes["large"] = (2, max(2, round(1024 * options.scale)) << 20)
@@ -133,12 +144,16 @@ def main():
             for row, client, sample in on_link(link, options, clients, checkpoints, Path(work)):
                 results[row][client].append(sample)
     if not results:
-        raise SystemExit("nothing was run: tail, frozen and present need piton and the slow link")
+        raise SystemExit(
+            "nothing was run: tail, frozen and present need piton and the slow link, "
+            "and large and small need another link or --full"
+        )
     results = {row: {c: by[c] for c in clients if c in by} for row, by in results.items()}
-    text = f"{_chart.table(results)}\n\n{_chart.summary(results)}\n"
+    text = f"{_chart.table(results)}\n\n{_chart.alone(results)}\n"
     options.output.mkdir(parents=True, exist_ok=True)
     (options.output / "transfer.md").write_text(text)
-    (options.output / "transfer.svg").write_text(_chart.chart(results))
+    compared = {row: by_client for row, by_client in results.items() if len(by_client) > 1}
+    (options.output / "transfer.svg").write_text(_chart.chart(compared or results))
     (options.output / "transfer.json").write_text(json.dumps(results))
     print(f"{text}\nThe table, the chart and the samples are in {options.output}")
 

@@ -1,5 +1,7 @@
 """One HTTP request and its reply, as blocking calls on an event loop."""
 
+import os
+import re
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from typing import TYPE_CHECKING
@@ -17,7 +19,8 @@ if TYPE_CHECKING:
 
 _TICK_SECONDS = 0.05
 """How often a waiting request looks whether it was cancelled or has timed out."""
-_MAX_UNREAD_BYTES = 2 * CHUNK
+_MAX_UNREAD_BYTES = 384 * 1024
+"""Just above what libcurl delivers in one go, so that only a slow reader pauses its request."""
 
 
 class NetworkError(Exception):
@@ -67,7 +70,7 @@ class Exchange:
         self._loop, self._owns_loop = shared or EventLoop.borrow(), not shared
         self._lines: list[bytes] = []
         self._outgoing: deque[memoryview] = deque()
-        self._incoming: list[bytes] = []
+        self._incoming: list[bytes | memoryview] = []
         self._unread = self._requests = 0
         self._task: greenlet | None = None
         self._paused = self._ended = self._closed = False
@@ -97,11 +100,11 @@ class Exchange:
             self._wait(self._answered)
             if self._error and not incoming:
                 raise self._error
-        data = b"".join(incoming)
+        held = incoming[0] if len(incoming) == 1 else b"".join(incoming)
         incoming.clear()
-        if len(data) > (size := min(size, limiter.step) if limiter else size):
-            incoming.append(data[size:])
-            data = data[:size]
+        if len(held) > (size := min(size, limiter.step) if limiter else size):
+            incoming.append(memoryview(held)[size:])
+        data = bytes(held[:size])
         self._unread -= len(data)
         self._session.counters.bytes_received += len(data)
         if limiter:
@@ -211,4 +214,13 @@ class Exchange:
         if self._requests > 1 or code == pycurl.E_SEND_FAIL_REWIND:
             self._error = StaleConnectionError(code, "the connection was closed")
         elif code:
-            self._error = NetworkError(code, message)
+            self._error = NetworkError(code, _cause(message, self._curl.getinfo(pycurl.OS_ERRNO)))
+
+
+def _cause(message: str, os_errno: int) -> str:
+    """libcurl's message, made fit for a status: the same each time, and with no secret."""
+    if message.startswith("Unsupported proxy"):  # It quotes the URL, with its password.
+        return "the proxy's URL is malformed"
+    if os_errno:
+        message = message.replace("Could not connect to server", os.strerror(os_errno))
+    return re.sub(r" after \d+ (ms|milliseconds)", "", message)

@@ -273,7 +273,7 @@ spec:
                             type: array
                             items:
                               description: A file beside the checkpoints that names the newest. It is
-                                made anew for each restore.
+                                made anew for each checkpoint.
                               required:
                               - name
                               type: object
@@ -402,6 +402,24 @@ spec:
                         x-kubernetes-validations:
                         - rule: '!has(self.markerField) || has(self.marker)'
                           message: markerField needs marker, the file that holds it
+                      ignore:
+                        description: Globs for names or paths that are never stored, with any preset or
+                          rules.
+                        maxItems: 32
+                        type: array
+                        items:
+                          maxLength: 256
+                          minLength: 1
+                          type: string
+                      logFiles:
+                        description: Globs for growing files that are mirrored and never restored, with
+                          any preset or rules.
+                        maxItems: 32
+                        type: array
+                        items:
+                          maxLength: 256
+                          minLength: 1
+                          type: string
                     x-kubernetes-validations:
                     - rule: '!has(self.rules) || !has(self.preset) || self.preset == ''auto'''
                       message: set preset or rules, not both
@@ -443,8 +461,9 @@ spec:
                     - rule: has(self.last) || has(self.everySteps) || has(self.best)
                       message: set last, everySteps or best; omit keep to delete nothing
                   initFrom:
-                    description: Another run whose newest checkpoint is restored while this run has none.
-                    required: &id002
+                    description: Another run, one of whose checkpoints is restored while this run has
+                      none.
+                    required:
                     - url
                     type: object
                     properties:
@@ -457,9 +476,42 @@ spec:
                             && !self.matches('/[.][.]?(/|$)')
                           message: must be s3://bucket/prefix, with a bucket of 3 to 63 of a-z, 0-9, '.'
                             and '-', and no empty, '.' or '..' part; a server goes in storage.endpoint
+                      checkpoint:
+                        description: A checkpoint's name, id or step in quotes, or best. By default, the
+                          newest.
+                        maxLength: 300
+                        minLength: 1
+                        type: string
+                  resumeArgs:
+                    description: Arguments that are appended to the trainer's command only when there
+                      is a checkpoint. {path} and {step} are filled in.
+                    maxItems: 64
+                    type: array
+                    items:
+                      maxLength: 4096
+                      type: string
+                  hook:
+                    description: 'Load Piton''s hook into the trainer. Hugging Face''s Trainer and Lightning
+                      then save before a stop and on request, and resume with no code. Default: false.'
+                    type: boolean
+                  saveEverySeconds:
+                    description: Ask the trainer for a checkpoint when it has saved none for this long.
+                      It needs the hook, or a loop that calls piton.should_save().
+                    minimum: 1
+                    type: integer
+                    maximum: 2147483648
+                    exclusiveMaximum: true
+                  onUnhealthy:
+                    description: 'What to do when the newest checkpoint is unhealthy, as with NaN in its
+                      weights: resume from the newest healthy one, or only warn. Default: "Fallback".'
+                    enum:
+                    - Fallback
+                    - Warn
+                    type: string
                   publish:
                     description: Keep a flat copy of the newest checkpoint here, under Coach's lock protocol.
-                    required: *id002
+                    required:
+                    - url
                     type: object
                     properties:
                       url:
@@ -671,7 +723,7 @@ spec:
                           properties:
                             secretKeyRef:
                               description: A key of a Secret.
-                              required: &id003
+                              required: &id002
                               - name
                               - key
                               type: object
@@ -691,7 +743,7 @@ spec:
                                   type: boolean
                             configMapKeyRef:
                               description: A key of a ConfigMap.
-                              required: *id003
+                              required: *id002
                               type: object
                               properties:
                                 name:
@@ -867,7 +919,7 @@ spec:
                 x-kubernetes-preserve-unknown-fields: true
               lastCheckpoint:
                 description: The newest checkpoint in the bucket.
-                required: &id004
+                required: &id003
                 - id
                 - name
                 - time
@@ -891,7 +943,7 @@ spec:
                     type: string
               restoredFrom:
                 description: The checkpoint from which the latest attempt started.
-                required: *id004
+                required: *id003
                 type: object
                 properties:
                   id:

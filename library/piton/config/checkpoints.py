@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from piton.config.base import Directory, Settings
 from piton.config.layout import Layout
@@ -48,6 +48,18 @@ class Location(Settings):
     """s3://bucket/prefix."""
 
 
+class InitFrom(Location):
+    """Another run, reached with this run's endpoint and credentials."""
+
+    checkpoint: str | None = Field(None, min_length=1, max_length=300)
+    """A checkpoint's name, id or step in quotes, or best. By default, the newest."""
+
+    @field_validator("checkpoint", mode="before")
+    @classmethod
+    def _step_as_text(cls, value: object) -> object:
+        return str(value) if type(value) is int else value
+
+
 class Checkpoints(Settings):
     """The directory in which the trainer saves checkpoints."""
 
@@ -60,8 +72,24 @@ class Checkpoints(Settings):
     keep: Keep | None = None
     """Which checkpoints stay in the bucket. Without it, nothing is deleted."""
 
-    init_from: Location | None = None
-    """Another run whose newest checkpoint is restored while this run has none."""
+    init_from: InitFrom | None = None
+    """Another run, one of whose checkpoints is restored while this run has none."""
+
+    resume_args: list[Annotated[str, Field(max_length=4096)]] = Field([], max_length=64)
+    """Arguments that are appended to the trainer's command only when there is a checkpoint.
+    {path} and {step} are filled in."""
+
+    hook: bool = False
+    """Load Piton's hook into the trainer. Hugging Face's Trainer and Lightning then save before a
+    stop and on request, and resume with no code."""
+
+    save_every_seconds: int | None = Field(None, ge=1, lt=2**31)
+    """Ask the trainer for a checkpoint when it has saved none for this long. It needs the hook, or
+    a loop that calls piton.should_save()."""
+
+    on_unhealthy: Literal["Fallback", "Warn"] = "Fallback"
+    """What to do when the newest checkpoint is unhealthy, as with NaN in its weights: resume from
+    the newest healthy one, or only warn."""
 
     publish: Location | None = None
     """Keep a flat copy of the newest checkpoint here, under Coach's lock protocol."""

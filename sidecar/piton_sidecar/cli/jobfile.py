@@ -78,17 +78,20 @@ def override(spec: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]:
     for key, value in flags.items():
         old = spec.get(key)
         merged[key] = old | value if isinstance(old, dict) and isinstance(value, dict) else value
-    old, new = (_layout(each) for each in (spec, flags))
+    old, new = (_part(each, "initFrom") for each in (spec, flags))
+    if old and new and "url" not in new:
+        merged["checkpoints"]["initFrom"] = old | new
+    old, new = (_part(each, "layout") for each in (spec, flags))
     if old and new:  # A preset and rules exclude each other, and globs go with either.
         replaced = {"preset", "rules"} if new.keys() & {"preset", "rules"} else set()
         merged["checkpoints"]["layout"] = {k: v for k, v in old.items() if k not in replaced} | new
     return merged
 
 
-def _layout(spec: dict[str, Any]) -> dict[str, Any] | None:
+def _part(spec: dict[str, Any], name: str) -> dict[str, Any] | None:
     section = spec.get("checkpoints")
-    layout = section.get("layout") if isinstance(section, dict) else None
-    return layout if isinstance(layout, dict) else None
+    part = section.get(name) if isinstance(section, dict) else None
+    return part if isinstance(part, dict) else None
 
 
 def _documents(path: Path) -> list[Any]:

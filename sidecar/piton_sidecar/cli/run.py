@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+import shlex
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -29,6 +30,33 @@ _VARIABLE = re.compile(r"\$[({]?[A-Za-z_]\w*[)}]?")
 @options.keep
 @options.mirrored
 @click.option("--init-from", metavar="URL", help="Start from that run while this one is empty.")
+@click.option(
+    "--init-checkpoint",
+    metavar="WHICH",
+    help="With --init-from: a name, an id, a step or best. [the newest]",
+)
+@click.option(
+    "--resume-args",
+    metavar="ARGS",
+    help="Append these when there is a checkpoint. {path} and {step} are filled in.",
+)
+@click.option(
+    "--hook",
+    is_flag=True,
+    default=None,
+    help="Make Trainer and Lightning save before a stop, and resume with no code.",
+)
+@click.option(
+    "--save-every",
+    type=options.POSITIVE,
+    metavar="SECONDS",
+    help="Ask for a checkpoint this often. Needs --hook or piton.should_save().",
+)
+@click.option(
+    "--on-unhealthy",
+    type=click.Choice(["fallback", "warn"], case_sensitive=False),
+    help="Pass over an unhealthy checkpoint, such as one with NaN, or only warn. [fallback]",
+)
 @click.option(
     "--lease",
     type=click.FloatRange(0.5, 86400),
@@ -80,6 +108,8 @@ def command(command: tuple[str, ...], file: Path | None, **flags: Any) -> int:
         raise ConfigError("say where the run is kept, with --store URL or -f job.yaml")
     elif not (flags["checkpoints"] or flags["samples"] or flags["logs"]):
         raise ConfigError("say what to store, with --checkpoints, --samples or --logs")
+    elif flags["init_checkpoint"] and not flags["init_from"]:
+        raise ConfigError("--init-checkpoint names a checkpoint of another run; add --init-from")
     job = options.validated(Job, {"nodes": slurm.nodes or 1} | spec, str(file or ""))
     if file and (variable := _VARIABLE.search(job.model_dump_json())):
         log.warning(
@@ -99,7 +129,11 @@ def _spec(flags: dict[str, Any]) -> dict[str, Any]:
                 "path": flags["checkpoints"],
                 "layout": options.layout_settings(flags),
                 "keep": options.keep_settings(*(flags[name] for name in names)),
-                "initFrom": {"url": flags["init_from"]},
+                "initFrom": {"url": flags["init_from"], "checkpoint": flags["init_checkpoint"]},
+                "resumeArgs": _split(flags["resume_args"]),
+                "hook": flags["hook"],
+                "saveEverySeconds": flags["save_every"],
+                "onUnhealthy": flags["on_unhealthy"] and flags["on_unhealthy"].capitalize(),
                 "shared": flags["shared"],
             },
             "samples": {"path": flags["samples"]},
@@ -107,6 +141,13 @@ def _spec(flags: dict[str, Any]) -> dict[str, Any]:
             "nodes": flags["nodes"],
         }
     )
+
+
+def _split(arguments: str | None) -> list[str] | None:
+    try:
+        return None if arguments is None else shlex.split(arguments)
+    except ValueError as error:
+        raise ConfigError(f"--resume-args: {str(error).lower()}; quote as in a shell") from None
 
 
 def _place(job: Job, slurm: NodeIdentity, rank: int | None, attempt: str | None) -> NodeIdentity:

@@ -19,16 +19,17 @@ from statistics import median
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
+from piton_sidecar.checkpoints.committer import Committer
+from piton_sidecar.checkpoints.ledger import Ledger
+from piton_sidecar.checkpoints.observer import Observer
+from piton_sidecar.checkpoints.station import Station
+
 from bench._chart import spread
 from bench._clients import PITON
 from bench._site import Checkpoint, Site, await_commit, usage
 from piton.config import Checkpoints
 from piton.run import Journal
 from piton.transfer import Transfer
-from piton_sidecar.checkpoints.committer import Committer
-from piton_sidecar.checkpoints.ledger import Ledger
-from piton_sidecar.checkpoints.observer import Observer
-from piton_sidecar.checkpoints.station import Station
 from piton_sidecar.cli.workspace import local_holder
 from piton_sidecar.runtime.control import Control
 from piton_sidecar.runtime.lease import Lease

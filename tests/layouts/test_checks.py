@@ -171,7 +171,7 @@ def test_nothing_is_unpickled(tmp_path):
 
 def test_a_pipe_in_a_files_place_is_not_waited_on(tmp_path):
     os.mkfifo(tmp_path / "a.pt")
-    assert flaw(tmp_path / "a.pt").startswith("cannot read")
+    assert flaw(tmp_path / "a.pt").startswith("cannot be read")
 
 
 @st.composite

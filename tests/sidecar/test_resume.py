@@ -142,7 +142,7 @@ def test_a_damaged_file_outside_the_checkpoints_costs_only_itself(launch, url, o
 def test_a_newer_format_is_refused_and_left_alone(launch, url, out):
     push(url, out, 100)
     store, key = open_store(url), entry_key(newest_entry(url).sequence + 1)
-    store.put(key, b'{"format": 2, "checkpoints": "elsewhere"}')
+    store.put(key, b'{"format": 3, "checkpoints": "elsewhere"}')
     before = set(keys(url))
     assert "upgrade Piton" in launch(url).ends(65).log
     assert set(keys(url)) - {".probe"} == before - {".probe"}

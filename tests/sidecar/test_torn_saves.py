@@ -1,5 +1,6 @@
 """No save that was cut off, overwritten or rotated away is ever restored."""
 
+import json
 import os
 import shutil
 import signal
@@ -197,9 +198,9 @@ def test_what_no_rule_calls_complete_is_kept_apart_when_the_trainer_succeeds(
     run.exit().ends()
 
     assert "no complete checkpoint" in run.log
-    assert [key.split("/", 3)[3] for key in keys(url, "incomplete/")] == [
-        "checkpoint-200/model.safetensors"
-    ]
+    (last,) = json.loads(piton("ls", url, "--all", "--json").stdout)[1:]
+    piton("restore", url, tmp_path / "asked", "--checkpoint", last["id"])
+    assert contents(tmp_path / "asked")["checkpoint-200/model.safetensors"] == weights(200)
     assert not any(path.startswith("checkpoint-200") for path in restored(url, tmp_path))
 
 

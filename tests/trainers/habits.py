@@ -99,7 +99,7 @@ class Trainer:
             "loss": self.losses[n],
             "date": datetime(2026, 3, 1, 23, 55) + n * _MINUTE,
         }
-        templates = {stem: "{stem}" for stem in self.fixed_stems}
+        templates = dict.fromkeys(self.fixed_stems, "{stem}")
         return [
             f"{self.root}{templates.get(stem, self.template).format(stem=stem, **values)}.{suffix}"
             for stem, suffix in self.files

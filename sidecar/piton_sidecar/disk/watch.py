@@ -56,12 +56,17 @@ class Watcher:
         """The same object as last time if nothing was written, closed or removed."""
         started = time.monotonic()
         events = self._inotify.read(timeout=0) if self._inotify else []
-        paths = [self._folders.get(event.wd, "") + event.name for event in events if event.name]
-        self.order = {path: index for index, path in enumerate(paths)}
+        named = [(self._folders.get(e.wd, "") + e.name, e.mask) for e in events if e.name]
+        self.order = {
+            path: index
+            for index, (path, mask) in enumerate(named)
+            # New times or a new mode are no write, except that `touch` writes an empty marker.
+            if mask != flags.ATTRIB or (path in self._tree and not self._tree[path].size)
+        }
         if fresh or started >= self._scan_due or any(e.mask & _NEEDS_A_SCAN for e in events):
             self._scan(keep_if_equal=not events)
         elif events:
-            self._refresh(set(paths))
+            self._refresh({path for path, _ in named})
         self._work_seconds = time.monotonic() - started
         return self._tree
 

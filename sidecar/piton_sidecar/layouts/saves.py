@@ -12,7 +12,6 @@ from piton_sidecar.layouts.candidates import Candidate, Directory, Problem
 from piton_sidecar.layouts.history import Usage
 from piton_sidecar.layouts.labels import Label, Rank
 
-
 TICK_SECONDS = 0.02
 """The file system's clock is coarse, so times that are closer than this tell no order."""
 

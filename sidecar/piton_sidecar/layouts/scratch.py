@@ -27,7 +27,7 @@ class Scratch:
         return write.path in self.present
 
     def came_and_went(self, path: str, last: Save | None, written: Collection[str]) -> None:
-        """Between two looks. Rotation can do that to a save's own files, if the looks are far apart."""
+        """Between two looks. If they are far apart, rotation can do that to a save's own files."""
         if not self._labeller.temporary_part(path):
             series = self._labeller.label(path).series
             known = self._history.role(series) or (last and series in last.parts)

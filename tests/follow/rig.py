@@ -8,7 +8,7 @@ import xxhash
 from piton.config import Keep
 from piton.run import Checkpoint, Contender, FileRecord, Holder, Journal
 from piton.run.lock import new_token
-from piton.run.manifest import store_manifest
+from piton.run.manifest import Manifest, items_of, store_manifest
 from piton.transfer import Content
 from piton_sidecar.follow.cache import CheckpointCache
 from piton_sidecar.follow.tracker import POLL_SECONDS, Tracker
@@ -33,7 +33,7 @@ class Trainer:
             self.store.put(key, data)
             content = Content(len(data), 1 << 24, (xxhash.xxh3_128_hexdigest(data),))
             records.append(FileRecord(path, "file", 0o600, 1, key, content))
-        manifest = store_manifest(self.store, id_, records)
+        manifest = store_manifest(self.store, id_, Manifest(format=2, files=items_of(records)))
         new = Checkpoint(id=id_, name=name, manifest=manifest, bytes=1, time=datetime.now(UTC))
         self.writer.commit([*self.writer.entry.checkpoints, new], keep=keep and Keep(last=keep))
         self.writer.collect_garbage()

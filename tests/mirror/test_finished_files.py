@@ -10,7 +10,7 @@ from piton.errors import DiskError, UnavailableError, UnfencedStoreError
 from piton.run.streams import PIECE_BYTES
 from piton.store import DirectoryStore
 from piton_sidecar.disk.tree import scan
-from piton_sidecar.mirror import launch, rules, source, track
+from piton_sidecar.mirror import launch, open_file, rules, sync
 from tests.mirror.rig import Rig
 from tests.support.runs import archive
 
@@ -127,7 +127,7 @@ def test_a_file_is_stored_once_its_writer_closes_it(spy, tmp_path):
 
 
 def test_where_writers_cannot_be_seen_files_wait_longer(spy, tmp_path, monkeypatch):
-    for module in (track, source):
+    for module in (sync, open_file):
         monkeypatch.setattr(module, "is_open_for_writing", lambda path: None)
     rig = Rig(spy, tmp_path, delete_after_upload=True)
     rig.write("a.bin", b"\0")

@@ -1,7 +1,7 @@
 import os
 import random
 import shutil
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from fnmatch import fnmatch
 from functools import partial
 
@@ -10,12 +10,12 @@ import pytest
 from piton.errors import AlreadyExistsError, DamagedError, UnavailableError
 from piton.run.streams import PIECE_BYTES, Tail, read_stream
 from piton.store import DirectoryStore
-from piton_sidecar.mirror import copy, launch
+from piton_sidecar.mirror import copy, launch, rules
 from tests.mirror.rig import Rig, event_record
 
 
-@pytest.mark.parametrize("name", ["a.jsonl", "output-1.json", "progress.csv", "stdout"])
-def test_text_is_stored_up_to_its_last_whole_line(store, tmp_path, name):
+@pytest.mark.parametrize("name", ["a.jsonl", "output-1.json", "progress.csv", "a.tsv"])
+def test_a_table_is_stored_up_to_its_last_whole_line(store, tmp_path, name):
     rig = Rig(store, tmp_path, "logs")
     with rig.open(name) as file:
         for chunk, expected in [(b"1\r\n2", b"1\r\n"), (b"2\n33", b"1\r\n22\n")]:
@@ -26,6 +26,54 @@ def test_text_is_stored_up_to_its_last_whole_line(store, tmp_path, name):
         rig.sync(final=True)
     assert rig.objects() == [f"logs/node-0/0001-abc/{name}"]
     assert rig.plain() == {name: b"1\r\n22\n33"}
+
+
+@pytest.mark.parametrize("name", ["stdout", "train.log", "slurm-1.out"])
+def test_a_log_waits_only_a_moment_for_the_end_of_a_line(store, tmp_path, name):
+    rig = Rig(store, tmp_path, "logs")
+    with rig.open(name) as file:
+        file.write(b"1\r\n2")
+        rig.wait(rules.TAIL_SECONDS / 2)
+        assert rig.contents() == [(name, b"1\r\n")]
+        rig.wait(rules.TAIL_SECONDS)
+        assert (rig.contents(), rig.plain()) == ([(name, b"1\r\n2")], {})
+        file.write(b"2\n33")
+        rig.sync(final=True)
+    assert (len(rig.objects()), rig.plain()) == (1, {name: b"1\r\n22\n33"})
+
+
+@pytest.mark.parametrize(
+    ("name", "record", "held_open"),
+    [
+        ("stderr", b"\r 12%|##   | 120/1000", True),
+        ("train.log", b"\rstep 120", False),
+        ("wandb/offline-run-1/run-a1b2.wandb", b":W&B\xe1\xbe\0\x07", True),
+        ("wandb/offline-run-1/run-a1b2.wandb", b":W&B\xe1\xbe\0\x07", False),
+        ("profile.trace", b"\0\x01\x02", True),
+    ],
+)
+def test_a_log_with_no_lines_is_only_seconds_behind(spy, tmp_path, name, record, held_open):
+    """A kill takes what is not stored, and the trainer never pauses."""
+    rig, written = Rig(spy, tmp_path, "logs"), []
+    rig.write(name, b"")
+    with rig.open(name) if held_open else nullcontext():
+        for _ in range(40):
+            with rig.open(name) as file:
+                file.write(record)
+            rig.wait(0.25)
+            written.append(record)
+            assert dict(rig.contents()).get(name, b"").startswith(b"".join(written[:-16]))
+    rig.sync(final=True)
+    assert (len(rig.objects()), rig.plain()) == (1, {name: b"".join(written)})
+
+
+def test_a_sample_that_is_not_closed_is_never_taken_for_a_log(spy, tmp_path):
+    rig = Rig(spy, tmp_path)
+    with rig.open("image.bin") as image, rig.open("story.txt") as story:
+        image.write(b"\0half")
+        story.write(b"half a li")
+        rig.wait(20)
+        assert rig.contents() == []
 
 
 def test_a_line_cut_by_a_close_is_held_back_too(spy, tmp_path):

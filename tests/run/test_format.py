@@ -10,7 +10,8 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from piton.errors import DamagedError, NewerFormatError
-from piton.run import Contender, Holder, Journal, LooseFiles, load_files
+from piton.run import Catalog, Contender, Holder, Journal, SideFiles
+from piton.run.entry import FORMAT
 from piton.run.journal import READABLE_ENTRIES, entry_key
 from piton.run.lock import new_token
 from piton.run.names import escape, key_for, unescape
@@ -31,7 +32,7 @@ def load(tmp_path, manifest):
     data, store = json.dumps(manifest).encode(), DirectoryStore(tmp_path)
     key = f"manifests/{ID}/{xxhash.xxh3_128_hexdigest(data)}.json"
     store.put(key, data)
-    return load_files(store, LooseFiles(manifest=key, ids=()))
+    return Catalog(store).listing(SideFiles(manifest=key, ids=()))
 
 
 @settings(derandomize=True, database=None, deadline=None)
@@ -80,7 +81,7 @@ def test_a_hostile_manifest_is_refused_with_its_cause(tmp_path, files, complaint
 
 def test_a_manifest_of_a_newer_format_is_not_called_damaged(tmp_path):
     with pytest.raises(NewerFormatError, match="upgrade"):
-        load(tmp_path, {"format": 2, "files": {}})
+        load(tmp_path, {"format": FORMAT + 1, "files": {}})
 
 
 @pytest.mark.parametrize("data", [b"", b"{", b"[]", b"\xff", b"[" * 100_000, b'{"format": 1}'])

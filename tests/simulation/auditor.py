@@ -13,7 +13,7 @@ STORED = "succeeded means stored"
 WRITTEN_ONCE = "no key has two contents"
 PROGRESS = "progress"
 
-_RESTORED_AREAS = ("checkpoints/", "files/", "manifests/")
+RESTORED_AREAS = ("checkpoints/", "files/", "manifests/")
 
 
 class Auditor:
@@ -24,7 +24,8 @@ class Auditor:
         self.saves = []
         """All that trainers have written, each as a dict of path and content."""
         self.contents = {}
-        """By manifest, the files that it gave when an entry first named it."""
+        """By manifest, the files of its save, as they were when an entry first named it."""
+        self.side_files = {}
         self.damaged = set()
         self.on_entry = lambda entry: None
         self._keys = {}
@@ -36,6 +37,11 @@ class Auditor:
     def listed(self):
         return self.history[-1]["checkpoints"] if self.history else []
 
+    @property
+    def live(self):
+        """The keys that a restore can reach."""
+        return self._live
+
     def putting(self, process, key, data):
         require = self._world.require
         if key.startswith("journal/") and data:
@@ -44,7 +50,7 @@ class Auditor:
         elif key.startswith("journal/"):
             newest = f"journal/{10**12 - 1 - len(self.history)}.json"
             require(key > newest, ONE_WRITER, process.name, "blanked the newest entry")
-        elif key.startswith(_RESTORED_AREAS):
+        elif key.startswith(RESTORED_AREAS):
             same = self._first_contents.setdefault(key, data) == data
             self._first_contents[key] = data if same else None
             require(same or key not in self._live, WRITTEN_ONCE, process.name, "rewrote", key)
@@ -54,7 +60,7 @@ class Auditor:
         self._world.require(key not in self._live, guarantee, process.name, "deleted", key)
 
     def damage(self, checkpoint):
-        """Lose, cut or alter one of its objects."""
+        """Lose, cut or alter one of its objects, which other snapshots may share."""
         world, objects = self._world, self._world.bucket.objects
         key = world.random.choice(self._keys[checkpoint["manifest"]])
         if data := objects.pop(key, None):
@@ -63,10 +69,11 @@ class Auditor:
             if spoilt := world.random.choice((None, data[:-1], data[:-1] + b"\xff")):
                 objects[key] = spoilt
 
-    def is_damaged(self, checkpoint):
+    def is_damaged(self, checkpoint, listed):
         """Itself, or one that it needs."""
-        ids = {checkpoint["id"], *checkpoint["needs"]}
-        return any(key.split("/")[1] in ids for key in self.damaged)
+        needed = [each for each in listed if each["id"] in checkpoint["needs"]]
+        keys = [self._keys[each["manifest"]] for each in (checkpoint, *needed)]
+        return any(not self.damaged.isdisjoint(each) for each in keys)
 
     def _appending(self, process, entry):
         world, before = self._world, self.history[-1] if self.history else None
@@ -80,7 +87,7 @@ class Auditor:
         if world.verbose:
             names = [each["id"] for each in entry["checkpoints"]]
             world.say("entry", entry["sequence"], entry["state"], names, entry.get("group", ""))
-        owners = [*entry["checkpoints"], *filter(None, [entry.get("files")])]
+        owners = [*entry["checkpoints"], *filter(None, map(entry.get, ("files", "unconfirmed")))]
         for owner in owners:
             if owner["manifest"] not in self._keys:
                 self._admit(owner)
@@ -88,35 +95,65 @@ class Auditor:
         for key in sorted(live - self._live - self.damaged):
             world.require(key in world.bucket.objects, WHOLE, who, "without", key)
             world.require(self._first_contents[key] is not None, WRITTEN_ONCE, who, "with", key)
+        self._check_checkpoints(entry["checkpoints"])
         self._check_retention(entry["checkpoints"], who)
-        world.require(entry.get("files") or not (before or {}).get("files"), RETENTION, who)
+        had_files = before and "files" in before
+        world.require("files" in entry or entry["checkpoints"] or not had_files, RETENTION, who)
         self._live, self._holder = live, process
         self.history.append(entry)
         self.on_entry(entry)
 
+    def _read(self, manifest):
+        """As it was written, since a layer that is in use may have been damaged since."""
+        data = self._first_contents.get(manifest)
+        self._world.require(data, WHOLE, "an entry names the absent", manifest)
+        return json.loads(data)
+
     def _admit(self, owner):
-        world, objects, manifest = self._world, self._world.bucket.objects, owner["manifest"]
-        world.require(manifest in objects, WHOLE, "an entry names the absent", manifest)
-        items = [item for item in json.loads(objects[manifest])["files"] if "key" in item]
-        self._keys[manifest] = [manifest, *(item["key"] for item in items)]
-        files = self.contents[manifest] = {
-            item["path"]: self._first_contents.get(item["key"]) for item in items
-        }
-        if "id" in owner:
-            world.note("commits", owner["id"])
-            world.require(files in self.saves, WHOLE, owner["id"], "is no one save:", files)
+        manifest = owner["manifest"]
+        top, side = self._read(manifest), {}
+        layers = top.get("layers", [])
+        for layer in map(self._read, layers):
+            side = {path: key for path, key in side.items() if path not in layer.get("removed", ())}
+            side |= _keys_by_path(layer)
+        own = _keys_by_path(top)
+        self._keys[manifest] = [manifest, *own.values(), *layers, *side.values()]
+        for found, keys in ((self.contents, own), (self.side_files, side)):
+            found[manifest] = {path: self._first_contents.get(key) for path, key in keys.items()}
+        if not self._live.isdisjoint(self._keys[manifest]):
+            self._world.note("snapshots that share objects")
+
+    def _check_checkpoints(self, now):
+        known = {each["manifest"] for each in self.listed}
+        for checkpoint in (each for each in now if each["manifest"] not in known):
+            self._world.note("commits", checkpoint["id"])
+            files = self.contents[checkpoint["manifest"]]
+            whole = files in self.saves
+            self._world.require(whole, WHOLE, checkpoint["id"], "is no one save:", files)
 
     def _check_retention(self, now, who):
-        keep, before, ids = self._keep, self.listed, {each["id"] for each in now}
-        added = [each for each in now if each["id"] not in {old["id"] for old in before}]
-        for index, old in enumerate(before):
-            # A revision takes the place of the checkpoint that it completes.
-            if old["id"] in ids or any(each["name"] == old["name"] for each in added):
-                continue
+        keep, before = self._keep, self.listed
+        # A revision has the name and the time of the checkpoint whose place it takes.
+        was, is_now = ({_identity(each) for each in listed} for listed in (before, now))
+        order = preference([*before, *(each for each in now if _identity(each) not in was)])
+        for old in (each for each in before if _identity(each) not in is_now):
             self._world.note("pruned checkpoints", old["id"])
-            later = len(before) - index - 1 + len(added)
-            wanted = keep is None or later < keep.last
-            wanted = wanted or any(old["id"] in each["needs"] for each in now[-keep.last :])
+            wanted = keep is None or order.index(old) < keep.last
+            wanted = wanted or any(old["id"] in e["needs"] for e in preference(now)[: keep.last])
             if keep and keep.best:
                 wanted = wanted or all(old["metrics"]["loss"] < c["metrics"]["loss"] for c in now)
             self._world.require(not wanted, RETENTION, who, "without", old["id"])
+
+
+def preference(listed):
+    """The order in which a restore tries them."""
+    reasons = [None, "abandoned", "damaged"]
+    return sorted(reversed(listed), key=lambda each: reasons.index(each.get("passed_over")))
+
+
+def _identity(checkpoint):
+    return checkpoint["name"], checkpoint["time"]
+
+
+def _keys_by_path(manifest):
+    return {item["path"]: item["key"] for item in manifest.get("files", ()) if "key" in item}

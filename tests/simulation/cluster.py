@@ -98,13 +98,16 @@ class Cluster:
             require(stored, STORED, "finished at", newest["id"], "without the last save")
 
     def _check_final_file(self, pod):
-        """With the files outside checkpoints, or else among what no rule calls complete."""
+        """In the newest checkpoint, or else among what no rule calls complete."""
         path, content = pod.training.final_file(pod.rank)
-        generation, objects = pod.site.session().generation, self.world.bucket.objects
-        stored = [objects.get(f"incomplete/{generation}/node-{pod.rank}/{path}")]
-        for entry in self.auditor.history:
-            if entry["state"] == "finished" and "files" in entry:
-                stored.append(self.auditor.contents[entry["files"]["manifest"]].get(path))
+        auditor, stored = self.auditor, []
+        for entry in auditor.history:
+            if entry["state"] == "finished":
+                for each in filter(None, (entry["checkpoints"][-1], entry.get("unconfirmed"))):
+                    files = (
+                        auditor.side_files[each["manifest"]] | auditor.contents[each["manifest"]]
+                    )
+                    stored.append(files.get(path))
         self.world.require(content in stored, STORED, pod.name, "succeeded without", path)
 
     def _operate(self):

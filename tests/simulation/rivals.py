@@ -8,15 +8,25 @@ from functools import cache, partial
 
 from piton.config import Best, Keep, Storage
 from piton.errors import DamagedError, LockLostError, PitonError, StoreError
-from piton.run import Checkpoint, FileRecord, Holder, Journal, fetch_files, newest_whole
+from piton.run import Catalog, Checkpoint, FileRecord, Holder, Journal, fetch_files, newest_whole
+from piton.run.catalog import Layer, next_layers
 from piton.run.lock import new_token
-from piton.run.manifest import store_manifest
-from piton.run.restore import load_contents, verify_files
+from piton.run.restore import verify_files
 from piton.transfer import Upload
 from piton_sidecar.cli import prune, rollback
+from piton_sidecar.commit.recognition import base_of
+from piton_sidecar.restore.plan import files_to_restore
 from piton_sidecar.runtime.control import Control
 from piton_sidecar.runtime.lease import Lease, probe
-from tests.simulation.auditor import FAILS_CLOSED, ONE_WRITER, PROGRESS, WHOLE, Auditor
+from tests.simulation.auditor import (
+    FAILS_CLOSED,
+    ONE_WRITER,
+    PROGRESS,
+    RESTORED_AREAS,
+    WHOLE,
+    Auditor,
+    preference,
+)
 from tests.simulation.bucket import URL, Bucket, Connection, Weather
 from tests.simulation.substitutes import InlineTransfer, me
 
@@ -33,6 +43,14 @@ def _save_on_disk(scratch, number):
         (scratch / path).parent.mkdir(exist_ok=True)
         (scratch / path).write_bytes(content)
     return files
+
+
+@cache
+def _side_file_on_disk(scratch, number):
+    """Three names take turns, so a side file outlives the save that it came with."""
+    source = scratch / f"side-{number}"
+    source.write_bytes(b"beside save %d" % number)
+    return f"side/{number % 3}", source
 
 
 @cache
@@ -101,7 +119,7 @@ class Rivals:
                 self._commit(control, writer)
                 with suppress(StoreError):
                     if world.chance(0.3):
-                        writer.find_orphans()
+                        writer.delete_orphans()
                     writer.collect_garbage()
             lease.release(finished=world.chance(0.3))
         except LockLostError:
@@ -135,14 +153,17 @@ class Rivals:
         files = _save_on_disk(self._scratch, number)
         self._auditor.saves.append(files)
         owner_id = writer.new_id(f"step-{number}")
-        uploads = [Upload(f"checkpoints/{owner_id}/{path}", self._scratch / path) for path in files]
+        sources = {path: self._scratch / path for path in files}
+        base = base_of(writer.catalog, writer.entry, writer.entry.newest)
         try:
-            contents = InlineTransfer(writer.store).upload(uploads)
-            records = [
-                FileRecord(path, "file", 0o644, 0, upload.key, content)
-                for path, upload, content in zip(files, uploads, contents, strict=True)
-            ]
-            manifest = store_manifest(writer.store, owner_id, records)
+            own, side = self._send(writer, f"checkpoints/{owner_id}", sources), base.side()
+            if self._world.chance(0.5):
+                written = dict([_side_file_on_disk(self._scratch, number)])
+                side |= self._send(writer, f"files/{owner_id}", written)
+            write = partial(writer.catalog.write, owner_id, sequence=writer.entry.sequence)
+            layers = next_layers(base.layers, base.side(), side)
+            top = Layer(own, layers=tuple(each.key or write(each).key for each in layers))
+            manifest = write(top).key
         except StoreError:
             writer.discard(owner_id)
             raise
@@ -154,8 +175,18 @@ class Rivals:
             time=datetime.fromtimestamp(me().wall_ns() / 1e9, UTC),
             step=number,
             metrics={"loss": self._random.random()},
+            last_id=owner_id,
             needs=(self._random.choice(listed).id,) if listed and self._world.chance(0.2) else (),
         )
+
+    @staticmethod
+    def _send(writer, folder, sources):
+        uploads = [Upload(f"{folder}/{path}", source) for path, source in sources.items()]
+        contents = InlineTransfer(writer.store).upload(uploads)
+        return {
+            path: FileRecord(path, "file", 0o644, 0, upload.key, content)
+            for path, upload, content in zip(sources, uploads, contents, strict=True)
+        }
 
     def _read(self):
         journal, control = Journal(Connection(me())), Control()
@@ -169,18 +200,23 @@ class Rivals:
         first = len(auditor.history)
 
         def fetch(entry, checkpoint):
-            tries.append(checkpoint)
-            files = load_contents(journal.store, entry, checkpoint).merged()
+            tries.append(entry.model_dump()["checkpoints"])
+            catalog = Catalog(journal.store)
+            if (listing := catalog.listing(checkpoint)).damage:
+                raise DamagedError(listing.damage)
+            needed = filter(None, map(entry.find, checkpoint.needs))
+            files = files_to_restore(listing, map(catalog.own, needed))
             if on_disk:
                 self._fetch(journal.store, files, entry, checkpoint)
             else:
                 verify_files(InlineTransfer(journal.store), files)
             return checkpoint
 
-        def alarm(message):
+        def alarm(checkpoint, message):
             alarms.append(message)
             world.note("fallbacks from damage")
-            world.require(auditor.is_damaged(tries[-1].model_dump()), FAILS_CLOSED, message)
+            damaged = auditor.is_damaged(checkpoint.model_dump(), tries[-1])
+            world.require(damaged, FAILS_CLOSED, message)
 
         def states():
             return [[], *(entry["checkpoints"] for entry in auditor.history)][first:]
@@ -189,7 +225,10 @@ class Rivals:
             chosen = newest_whole(journal, fetch, alarm)
         except DamagedError as error:
             world.note("restores that stopped at damage")
-            hopeless = any(listed and all(map(auditor.is_damaged, listed)) for listed in states())
+            hopeless = any(
+                listed and all(auditor.is_damaged(each, listed) for each in listed)
+                for listed in states()
+            )
             world.require(hopeless, FAILS_CLOSED, "gave up early:", error)
             raise
         world.note("restores")
@@ -201,10 +240,10 @@ class Rivals:
     def _is_right(self, chosen, listed, *, warned):
         if chosen is None:
             return not listed
-        for each in reversed(listed):
+        for each in preference(listed):
             if each["id"] == chosen.id:
                 return True
-            if not (warned and self._auditor.is_damaged(each)):
+            if not (warned and self._auditor.is_damaged(each, listed)):
                 break
         return False
 
@@ -215,7 +254,7 @@ class Rivals:
             found = {str(p.relative_to(folder)): p.read_bytes() for p in folder.glob("*/*")}
         finally:
             shutil.rmtree(folder)
-        saved = {}
+        saved = dict(self._auditor.side_files[checkpoint.manifest])
         for each in filter(None, map(entry.find, (checkpoint.id, *checkpoint.needs))):
             saved |= _save_on_disk(self._scratch, each.step)
         self._world.require(found == saved, WHOLE, "restored", found)
@@ -251,10 +290,9 @@ class Rivals:
         with suppress(DamagedError):
             self._restore(journal, on_disk=False)
         self._commit(control, lease.writer)
-        lease.writer.find_orphans()
+        lease.writer.delete_orphans()
         lease.writer.collect_garbage()
         lease.release()
-        areas = ("checkpoints/", "manifests/")
-        ids = {key.split("/")[1] for key in world.bucket.objects if key.startswith(areas)}
-        garbage = ids - {each["id"] for each in self._auditor.listed}
+        stored = {key for key in world.bucket.objects if key.startswith(RESTORED_AREAS)}
+        garbage = stored - self._auditor.live
         world.require(not garbage, PROGRESS, "garbage is left:", sorted(garbage))

@@ -24,13 +24,13 @@ from greenlet import getcurrent
 from piton.run import journal, restore
 from piton.store import open_store
 from piton.transfer import Transfer
-from piton_sidecar.checkpoints import placement
 from piton_sidecar.disk import tree
 from piton_sidecar.disk.watch import Watcher
+from piton_sidecar.restore import staging
 from tests.simulation.bucket import Connection
 from tests.simulation.kernel import Event
 
-_PACKAGES = ("checkpoints", "runtime", "formats", "layouts", "mirror", "group", "roles")
+_PACKAGES = ("commit", "formats", "group", "layouts", "mirror", "restore", "runtime")
 _MODULES = ("pod", "cli.prune", "cli.rollback")
 _real_describe = tree.describe
 _real_set_attributes = restore.set_attributes
@@ -112,7 +112,10 @@ class Disk:
         self.watchers = []
         self.first_seen = {}
 
-    def changed(self):
+    def changed(self, path=None):
+        """`path` gets its ctime now, and not when a sidecar next looks."""
+        if path:
+            self.first_seen[_real_describe(path).version] = me().wall_ns()
         self.changes += 1
         for watcher in self.watchers:
             watcher.wake()
@@ -123,6 +126,7 @@ class DiskWatcher:
         self.root, self._disk = root, me().world.disks[root]
         self._disk.watchers.append(self)
         self._news, self._tree, self._changes = Event(), {}, None
+        self.order = {}
 
     def tree(self, *, fresh=False):
         if fresh or self._changes != self._disk.changes:
@@ -226,7 +230,7 @@ def substituted():
                     stack.enter_context(mock.patch.object(module, name, substitutes[id(value)]))
                 elif inspect.isclass(value) and inspect.isfunction(vars(value).get("__init__")):
                     _replace_default_clocks(stack, value.__init__)
-        stack.enter_context(mock.patch.object(placement, "set_attributes", set_attributes))
+        stack.enter_context(mock.patch.object(staging, "set_attributes", set_attributes))
         stack.enter_context(mock.patch.object(click, "echo"))
         # So that short schedules reach the blanking of entries.
         stack.enter_context(mock.patch.object(journal, "READABLE_ENTRIES", 2))

@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 import pytest
+from piton_sidecar.roles.member import Member
 
 from piton.errors import StoreError
 from piton.run import Journal, Writer, journal, writer
@@ -12,7 +13,6 @@ from piton.transfer import download as receiving
 from piton_sidecar.group.coordinator import Coordinator
 from piton_sidecar.group.rounds import GroupUploader
 from piton_sidecar.layouts.judge import Judge
-from piton_sidecar.roles.member import Member
 from tests.simulation.auditor import FAILS_CLOSED, ONE_WRITER, RETENTION, STORED, WHOLE
 from tests.simulation.kernel import Violation
 from tests.simulation.schedules import simulate

@@ -144,11 +144,11 @@ class Training:
             for half in (content[: len(content) // 2], content[len(content) // 2 :]):
                 file.write(half)
                 os.utime(file.fileno(), ns=(me().wall_ns(),) * 2)
-                disk.changed()
+                disk.changed(written)
                 opened()
                 self._world.sleep(self._world.random.uniform(0, 0.1))
         written.rename(path)
-        disk.changed()
+        disk.changed(path)
 
     def _meet(self, rank, barrier):
         arrived = self._arrivals.setdefault(barrier, set())

@@ -258,4 +258,11 @@ SPEC_RULES = [
         " || size(self.checkpoints.include) == 0 || has(self.role) && self.role == 'Follower'",
         "checkpoints.include is for followers; remove it or set the role",
     ),
+    (
+        "!has(self.role) || self.role != 'Follower' || !has(self.checkpoints)"
+        " || !(has(self.checkpoints.hook) && self.checkpoints.hook"
+        " || has(self.checkpoints.saveEverySeconds)"
+        " || has(self.checkpoints.resumeArgs) && size(self.checkpoints.resumeArgs) > 0)",
+        "checkpoints.hook, saveEverySeconds and resumeArgs are for trainers; remove them",
+    ),
 ]

@@ -490,6 +490,7 @@ spec:
                     type: array
                     items:
                       maxLength: 4096
+                      pattern: ^[^\x00]*$
                       type: string
                   hook:
                     description: 'Load Piton''s hook into the trainer. Hugging Face''s Trainer and Lightning
@@ -828,6 +829,10 @@ spec:
             - rule: '!has(self.checkpoints) || !has(self.checkpoints.include) || size(self.checkpoints.include)
                 == 0 || has(self.role) && self.role == ''Follower'''
               message: checkpoints.include is for followers; remove it or set the role
+            - rule: '!has(self.role) || self.role != ''Follower'' || !has(self.checkpoints) || !(has(self.checkpoints.hook)
+                && self.checkpoints.hook || has(self.checkpoints.saveEverySeconds) || has(self.checkpoints.resumeArgs)
+                && size(self.checkpoints.resumeArgs) > 0)'
+              message: checkpoints.hook, saveEverySeconds and resumeArgs are for trainers; remove them
           status:
             description: What the operator has seen and decided.
             type: object

@@ -8,6 +8,8 @@ from piton.config.base import Directory, Settings
 from piton.config.layout import Layout
 from piton.config.storage import Url
 
+Argument = Annotated[str, Field(max_length=4096, pattern=r"^[^\x00]*$")]
+
 
 class Best(Settings):
     """Keep the checkpoints with the best value of a metric."""
@@ -75,7 +77,7 @@ class Checkpoints(Settings):
     init_from: InitFrom | None = None
     """Another run, one of whose checkpoints is restored while this run has none."""
 
-    resume_args: list[Annotated[str, Field(max_length=4096)]] = Field([], max_length=64)
+    resume_args: list[Argument] = Field([], max_length=64)
     """Arguments that are appended to the trainer's command only when there is a checkpoint.
     {path} and {step} are filled in."""
 

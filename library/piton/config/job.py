@@ -95,6 +95,11 @@ class Job(Settings):
             raise ValueError("checkpoints.initFrom.url is this run; a run resumes without it")
         if checkpoints.include and self.role != "Follower":
             raise ValueError("checkpoints.include is for followers; remove it or set the role")
+        asks = checkpoints.hook or checkpoints.save_every_seconds or checkpoints.resume_args
+        if asks and self.role == "Follower":
+            raise ValueError(
+                "checkpoints.hook, saveEverySeconds and resumeArgs are for trainers; remove them"
+            )
         return self
 
 

@@ -25,6 +25,7 @@ from piton_sidecar.runtime.control import Control
 from piton_sidecar.runtime.lifecycle import Role
 from piton_sidecar.runtime.node_config import NodeConfig
 from piton_sidecar.runtime.roles import make_role
+from piton_sidecar.runtime.state_dir import read_resume_args
 
 DEFAULT_PATIENCE = 60.0
 
@@ -109,4 +110,6 @@ def launch(
                 verb, when=lambda: not (command and control.trainer_running)
             ),
         )
+        if job.checkpoints and job.checkpoints.resume_args:
+            return supervisor.run(command, variables, lambda: read_resume_args(state_dir))
         return supervisor.run(command, variables)

@@ -5,7 +5,7 @@ import os
 import signal
 import subprocess
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from types import FrameType
 
@@ -52,8 +52,16 @@ class Supervisor:
         self._ended_by_us = False
         self._signals_in_flush = 0
 
-    def run(self, command: Sequence[str], variables: Mapping[str, str]) -> int:
-        """The command's status, as a shell gives it. Raises if its work is not stored."""
+    def run(
+        self,
+        command: Sequence[str],
+        variables: Mapping[str, str],
+        more_arguments: Callable[[], Sequence[str]] = tuple,
+    ) -> int:
+        """The command's status, as a shell gives it. Raises if its work is not stored.
+
+        `more_arguments` is called after the restore.
+        """
         catch((*_ENDING, *_PASSING), self._on_signal)
         try:
             with self._while_starting:
@@ -65,7 +73,7 @@ class Supervisor:
                 self._work()
                 self._control.check()
                 return 0
-            return self._run_beside(self._spawn(command, variables))
+            return self._run_beside(self._spawn([*command, *more_arguments()], variables))
         finally:
             self._role.close()
             for number in _ENDING:  # The outcome is known, and a late signal must not hide it.

@@ -14,11 +14,12 @@ from piton.transfer import Transfer
 from piton_sidecar.commit.directory import WatchedDirectory
 from piton_sidecar.commit.volume import RESTORING, VolumeState
 from piton_sidecar.restore.executor import RestoreExecutor
+from piton_sidecar.runtime import resume_args
 from piton_sidecar.runtime.control import Control
 from piton_sidecar.runtime.lifecycle import Role
 from piton_sidecar.runtime.mirrors import Mirrors
 from piton_sidecar.runtime.node_config import NodeConfig
-from piton_sidecar.runtime.state_dir import Waiters, tell_resume
+from piton_sidecar.runtime.state_dir import Waiters, tell_resume, tell_resume_args
 from piton_sidecar.runtime.status import summary
 from piton_sidecar.runtime.workers import Worker
 
@@ -110,7 +111,12 @@ class Node(Role):
         self.announce_start(mode, checkpoint, restorer.resume_path(settings.path))
 
     def announce_start(self, mode: Mode, checkpoint: Checkpoint | None, path: str | None) -> None:
-        tell_resume(self.config.state_dir, mode, path, checkpoint.step if checkpoint else None)
+        step = checkpoint.step if checkpoint else None
+        tell_resume(self.config.state_dir, mode, path, step)
+        if (settings := self.config.job.checkpoints) and settings.resume_args:
+            local = self.config.local(settings.path)
+            arguments = resume_args.for_start(settings, local, path, step)
+            tell_resume_args(self.config.state_dir, arguments)
         self.status.update(restored=summary(checkpoint))
         if checkpoint:
             verb = "resuming from" if mode == "resume" else "starting from another run's"

@@ -90,6 +90,10 @@ class PodSettings(Message):
     """The downward API's file for PREDECESSOR_ANNOTATION."""
     expected_checkpoint: str | None = None
     """The checkpoint that the job's status last showed. If set, an empty run is a fatal error."""
+    previous_ending: str | None = None
+    """Why the launch before this one ended, as the job's status has it."""
+    gpus: Count | None = None
+    """Of the trainer in this pod."""
 
 
 class Notice(Message):
@@ -103,6 +107,18 @@ class CheckpointInfo(Message):
     step: Count | None = None
     bytes: Count = 0
     time: AwareDatetime
+    is_stand_in: bool = False
+    """It is tried in place of a later one that is suspect, so it shows no progress."""
+
+
+class Totals(Message):
+    """Where the time of the run's attempts went, up to its last commit."""
+
+    kept_seconds: Count = 0
+    lost_seconds: Count = 0
+    waiting_seconds: Count = 0
+    restoring_seconds: Count = 0
+    lost_gpu_seconds: Count | None = None
 
 
 class Status(Message):
@@ -122,6 +138,7 @@ class Status(Message):
     upload_seconds: float | None = None
     """How long the last checkpoint took to upload and commit, once it was complete."""
     restore_seconds: float | None = None
+    totals: Totals | None = None
     writer: WriterState | None = None
     """On a follower: what is known of the run's trainer."""
     predecessor: str | None = Field(None, max_length=253)
@@ -140,4 +157,5 @@ class Outcome(Message):
     """Set when the sidecar cannot go on, and the attempt must end."""
     retry: bool = True
     """False when a new attempt would meet the same fatal error."""
+    totals: Totals | None = None
     last_checkpoint: CheckpointInfo | None = None

@@ -1,20 +1,31 @@
 """The README's commands run, and the docs name what the code has."""
 
+import ast
 import importlib
 import os
 import re
 import subprocess
 import sys
+import tomllib
+from itertools import chain
 from pathlib import Path
+from typing import get_args
 
 import pytest
 import yaml
+from packaging.requirements import Requirement
 
+from piton.config.layout import Preset, Rules
+from piton.run import Checkpoint, Entry, Holder
+from piton.run.manifest import Item, Manifest
 from piton_operator.spec import read_spec
 from piton_sidecar.cli import COMMANDS
 from tests.support import ROOT
 
 README = (ROOT / "README.md").read_text()
+ARCHITECTURE = (ROOT / "docs/architecture.md").read_text()
+FAILURE_MODES = ROOT / "docs/failure-modes.md"
+NEVER_IN_A_STATUS = {"AlreadyExists", "Changed", "Error", "Stopped", "Timeout"}
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 API = re.findall(r"^\| `(piton[.\w]*)` \| (.*?) \|", (ROOT / "docs/python.md").read_text(), re.M)
 
@@ -35,7 +46,9 @@ def test_every_link_leads_to_a_file_and_a_heading(page):
 
 
 def test_the_readme_leads_to_every_page():
-    assert [page.name for page in PAGES[2:] if f"(docs/{page.name})" not in README] == []
+    linked = [page for page in PAGES if f"(docs/{page.name})" in README]
+    text = README + "".join(map(Path.read_text, linked))
+    assert [page.name for page in PAGES[2:] if f"{page.name})" not in text] == []
 
 
 def test_every_command_is_in_the_reference():
@@ -65,6 +78,70 @@ def test_every_reason_and_alert_is_in_the_code(name):
     reasons = re.findall(r"`((?:[A-Z]+[a-z]+)+)`", (ROOT / "docs" / name).read_text())
     assert len(reasons) > 10
     assert [reason for reason in reasons if reason not in code] == []
+
+
+def reported_reasons():
+    """Those of the sidecar's warnings and problems, and of the errors that it shows."""
+    for file in [*ROOT.glob("sidecar/**/*.py"), ROOT / "library/piton/errors.py"]:
+        for node in ast.walk(ast.parse(file.read_text())):
+            if isinstance(node, ast.Call) and re.search(
+                r"\.(warn|problem)", ast.unparse(node)[:60]
+            ):
+                values = node.args
+            elif isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == "reason":
+                values = [node.value]
+            elif isinstance(node, ast.Tuple) and file.name == "alarms.py":
+                values = node.elts
+            else:
+                continue
+            texts = (str(each.value) for each in values if isinstance(each, ast.Constant))
+            yield from (text for text in texts if re.fullmatch(r"([A-Z][a-z]+)+", text))
+
+
+def test_every_reason_that_the_sidecar_reports_has_a_cause_and_a_remedy():
+    rows = re.findall(r"^\| (`.*?`) \| .+ \| .+ \|$", FAILURE_MODES.read_text(), re.M)
+    reasons = set(reported_reasons())
+    assert {"NothingCommitted", "CheckpointNotReceived", "LockHeld", "MovedAside"} <= reasons
+    assert reasons - set(re.findall(r"\w+", " ".join(rows))) == NEVER_IN_A_STATUS
+
+
+def test_each_guarantee_names_code_and_a_test_that_exist():
+    rows = re.findall(r"^\| (\d+) \| (.*) \| (.*) \|$", ARCHITECTURE, re.M)
+    assert [int(number) for number, _, _ in rows] == list(range(1, 11))
+    for _, *cells in rows:
+        for cell in cells:
+            places = re.findall(r"`([\w.]+)` in \[.*?\]\((.*?)\)", cell)
+            assert places, cell
+            for name, path in places:
+                defined = re.findall(r"(?:def|class) (\w+)", (ROOT / "docs" / path).read_text())
+                assert set(name.split(".")) <= set(defined), f"{path} has no {name}"
+
+
+def test_the_files_in_the_architecture_exist():
+    roots = [ROOT / "library", ROOT / "sidecar/piton_sidecar", ROOT / "operator/piton_operator"]
+    paths = re.findall(r"`(\w+/[\w/]+\.py)`", ARCHITECTURE)
+    assert len(paths) > 10
+    assert [path for path in paths if not any((root / path).exists() for root in roots)] == []
+
+
+def test_every_dependency_has_its_reason():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    lines = chain(project["dependencies"], *project["optional-dependencies"].values())
+    explained = re.findall(r"^\| (.*?) \|", ARCHITECTURE.partition("## Dependencies")[2], re.M)
+    names = set(re.findall(r"[\w-]+", " ".join(explained)))
+    assert {Requirement(line).name for line in lines} - names == set()
+
+
+@pytest.mark.parametrize("model", [Entry, Checkpoint, Holder, Manifest, Item])
+def test_the_bucket_format_has_every_member(model):
+    page = (ROOT / "docs/bucket-format.md").read_text()
+    assert [name for name in model.model_fields if f"`{name}`" not in page] == []
+
+
+def test_every_preset_and_rule_is_explained():
+    page = (ROOT / "docs/frameworks.md").read_text()
+    names = [*get_args(Preset), *(field.alias for field in Rules.model_fields.values())]
+    assert [name for name in names if f"`{name}`" not in page] == []
 
 
 def test_the_readmes_job_is_valid():

@@ -94,7 +94,7 @@ def reported_reasons():
                 values = node.elts
             else:
                 continue
-            texts = (str(each.value) for each in values if isinstance(each, ast.Constant))
+            texts = (str(each.value or "") for each in values if isinstance(each, ast.Constant))
             yield from (text for text in texts if re.fullmatch(r"([A-Z][a-z]+)+", text))
 
 

@@ -86,7 +86,7 @@ async def operate(options: OperatorOptions, sidecar: dict[str, Any]) -> None:
 
 
 async def own_image(api: Api) -> str:
-    """So that kustomize, or a registry mirror's webhook, changes both images at once."""
+    """Sidecars use this pod's image, so kustomize or a registry mirror changes both at once."""
     pod = await api.request("GET", PODS, os.environ["POD_NAMESPACE"], os.environ["POD_NAME"])
     return str(next(c["image"] for c in pod["spec"]["containers"] if c["name"] == "operator"))
 

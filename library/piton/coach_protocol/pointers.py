@@ -15,7 +15,7 @@ COACH = ".coach_checkpoint"
 TENSORFLOW = tf_state.FILE_NAME
 DEEPRACER = "deepracer_checkpoints.json"
 NAMES = (COACH, TENSORFLOW, DEEPRACER)
-"""By rank. DeepRacer's is written by an evaluator, so it lags."""
+"""In order of precedence. DeepRacer's is written by an evaluator, so it lags."""
 MAX_BYTES = 16 << 20
 
 _ENTRIES = ("last_checkpoint", "best_checkpoint")
@@ -90,7 +90,7 @@ def _relative(path: str, directory: str) -> str:
 
 
 def _deepracer_entries(data: bytes | None) -> list[dict[str, Any]]:
-    """Those that have a name. To DeepRacer, a file that it cannot parse has none."""
+    """The entries that name a checkpoint. Like DeepRacer, it finds none in a malformed file."""
     try:
         summary = json.loads(data or b"")
         entries = [summary.get(member) or {} for member in _ENTRIES]
@@ -106,7 +106,7 @@ def coach_pointer(name: str) -> bytes | None:
 
 
 def tensorflow_pointer(name: str, original: bytes | None, directory: str) -> bytes:
-    """One that leads TensorFlow to the files in `directory`: the original, if that does."""
+    """A pointer that leads TensorFlow to the files in `directory`. A correct original is kept."""
     path = posixpath.join(directory, name)
     if original and _current(original) in (name, path):
         return original
@@ -114,7 +114,7 @@ def tensorflow_pointer(name: str, original: bytes | None, directory: str) -> byt
 
 
 def portable_pointer(name: str, original: bytes | None) -> bytes:
-    """One that gives `name` to a reader in any directory: the original, if that does."""
+    """A pointer that gives `name` to a reader in any directory. A correct original is kept."""
     if original and _relative(_current(original), "") == name:
         return original
     return tf_state.render(tf_state.CheckpointState(name, (name,)))

@@ -30,7 +30,10 @@ class CheckpointSaver:
         markers: bool = True,
         export: bool = False,
     ) -> None:
-        """Without `markers`, those of the prefix are cleared. `export` adds DeepRacer's pointer."""
+        """Without `markers`, the markers in the bucket are cleared.
+
+        `export` adds DeepRacer's pointer.
+        """
         found = local_pointers.read_pointers(directory)
         name = pointers.resolve(found, str(directory), str(directory))
         files = _checkpoint_files(directory, name, only_current=pointers.COACH in found)

@@ -200,7 +200,7 @@ class PrefixWriter:
 def _send_heartbeats(
     ref: weakref.ref[PrefixWriter], stopped: threading.Event, interval: float
 ) -> None:
-    """Ends with the sender, which its user need not close."""
+    """Stops when the writer is garbage collected, because its user need not close it."""
     while not stopped.wait(interval) and (writer := ref()):
         try:
             writer.check()

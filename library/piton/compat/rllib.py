@@ -131,7 +131,10 @@ class JsonReader(ExperienceReader):
             if (batch := next(cycle)) is not None and batch.count:
                 self._cycle = cycle
                 return _renamed(batch)
-        raise ConfigError(f"{_MAX_MISSES + 1} lines in a row hold no batch in {self._where()}")
+        raise ConfigError(
+            f"{_MAX_MISSES + 1} lines in a row hold no batch in {self._where()}; check that these "
+            "are RLlib's JSON files"
+        )
 
     def _endless_lines(self) -> Iterator[AnyBatch | None]:
         empty = 0
@@ -140,7 +143,10 @@ class JsonReader(ExperienceReader):
             for batch in self._lines(self._pick_file()):
                 empty = 0
                 yield batch
-        raise ConfigError(f"{empty} files in a row were empty in {self._where()}")
+        raise ConfigError(
+            f"{empty} files in a row were empty in {self._where()}; check the path, and that the "
+            "writers have stored records"
+        )
 
     def _pick_file(self) -> str:
         worker, started, self._started = self.ioctx.worker, self._started, True

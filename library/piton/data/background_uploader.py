@@ -54,7 +54,7 @@ class BackgroundUploader:
         threading.Thread(target=self._work, name="piton-uploader", daemon=True).start()
 
     def add(self, path: Path, other_names: Iterator[str]) -> None:
-        """The file gets its own name in the bucket or, if that is in use, the first free other."""
+        """Queue a file. If its name is taken in the bucket, it gets the next free one."""
         self._queue.append(_QueuedFile(path, path.name, other_names))
 
     def check(self) -> None:
@@ -109,7 +109,7 @@ class BackgroundUploader:
 
 
 def _try_writing(store: Store) -> None:
-    """So that a wrong bucket or key fails now, and not after hours of recording."""
+    """Try a write, so that a wrong bucket or key fails now, and not after hours of recording."""
     key = f".piton-probe-{secrets.token_hex(8)}"
     store.put(key, b"")
     with contextlib.suppress(ForbiddenError):

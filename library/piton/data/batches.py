@@ -173,7 +173,10 @@ def _join(parts: Sequence[Any]) -> Any:
     first = parts[0]
     if isinstance(first, dict):
         if any(part.keys() != first.keys() for part in parts):
-            raise ConfigError("records with different columns cannot be joined into one batch")
+            raise ConfigError(
+                "records with different columns cannot be joined into one batch; write the same "
+                "columns in each"
+            )
         return {name: _join([part[name] for part in parts]) for name in first}
     if isinstance(first, tuple):
         return tuple(map(_join, zip(*parts, strict=True)))

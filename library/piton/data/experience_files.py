@@ -17,7 +17,7 @@ from piton.urls import Location
 
 SUFFIXES = (".json", ".zip")
 _WRITTEN = "**/output-*.json"
-"""What a folder stands for when it has no such files of its own, as a run's `samples` has not."""
+"""The files to look for in subfolders when a folder, such as a run's `samples`, has none itself."""
 
 
 class ExperienceFiles:
@@ -99,7 +99,7 @@ def _glob(pattern: str) -> list[str]:
 
 
 def _numeric_order(name: str) -> tuple[str, str]:
-    """So that a writer's file 10 follows its file 9."""
+    """A sort key by which a writer's file 10 follows its file 9."""
     return re.sub("[0-9]+", lambda digits: digits[0].zfill(20), name), name
 
 

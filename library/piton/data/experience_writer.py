@@ -129,7 +129,10 @@ class ExperienceWriter:
         self._size += len(line) - 1
 
     def _collect(self, urgent: bool) -> None:
-        """Finish the current file: now, or if it is old. The sidecar takes closed for finished."""
+        """Finish the current file: now, or if it is old.
+
+        The sidecar treats a closed file as finished.
+        """
         with self._lock:
             if self._file and (urgent or time.monotonic() - self._opened >= self._max_age):
                 file, self._file = self._file, None

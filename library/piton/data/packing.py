@@ -84,7 +84,9 @@ def unpack(text: str, *, allow_pickle: bool) -> Any:
     except ConfigError:
         raise
     except ImportError as error:
-        raise ConfigError(f"a packed column needs a module that is missing: {error}") from error
+        raise ConfigError(
+            f"a packed column needs a module that is missing: {error}; install it"
+        ) from error
     except Exception as error:  # A broken pickle can raise anything.
         raise DamagedError(f"a packed column is no whole pickle ({error!r})") from error
 

@@ -17,7 +17,7 @@ OnError = Literal["raise", "skip"]
 
 
 def lines(chunks: Iterable[bytes], where: str) -> Iterator[bytes]:
-    """Each keeps its newline, so only the last can lack one."""
+    """Yields lines with their newlines, so only the last can lack one."""
     held = bytearray()
     for chunk in chunks:
         start = 0
@@ -41,7 +41,7 @@ class RecordParser:
         self.skipped = 0
 
     def parse(self, line: bytes, where: str, *, growing: bool = False) -> AnyBatch | None:
-        """None for a blank line, a corrupt one that is skipped, and a growing one's beginning."""
+        """None if the line is blank, is corrupt and skipped, or is still being written."""
         if not line.removeprefix(codecs.BOM_UTF8).strip():
             return None
         try:

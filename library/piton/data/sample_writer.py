@@ -70,7 +70,7 @@ class SampleWriter:
         self._sampler = Sampler()
 
     def write(self, sample: object) -> bool:
-        """Whether it was kept. A sample that is skipped is not touched."""
+        """Returns whether the sample was kept. One that is skipped is not even pickled."""
         return self._sampler.offer(
             lambda: self._sampler.store(self._folder, pickle.dumps(sample, 4)),
             every=self._every,

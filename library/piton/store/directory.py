@@ -106,7 +106,9 @@ class DirectoryStore(Store):
 
     def _path(self, key: str) -> Path:
         if any(not name or name.startswith(STAGED) for name in check_key(key).split("/")):
-            raise ConfigError(f"the key {key!r} has a part that is empty or starts with {STAGED}")
+            raise ConfigError(
+                f"the key {key!r} has a part that is empty or starts with {STAGED}; rename the file"
+            )
         return self._root / key
 
     def _own_path(self, key: str) -> Path:

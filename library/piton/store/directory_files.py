@@ -50,7 +50,8 @@ def finding(path: Path, root: Path) -> Iterator[None]:
             yield
         except (FileNotFoundError, NotADirectoryError):
             with suppress(FileNotFoundError):
-                os.stat(f"{root}/.")  # A file in the root's place is no empty store.
+                # A file where the root should be must not read as an empty store.
+                os.stat(f"{root}/.")
             raise NotFoundError(f"{path} does not exist") from None
 
 

@@ -29,7 +29,7 @@ def _other_condition_works(store: Store, key: str) -> bool:
     except BaseException as error:
         store.switch_condition()
         if isinstance(error, UnavailableError) or not isinstance(error, StoreError):
-            raise  # No answer is no verdict.
+            raise  # An outage proves nothing either way.
         return False
     return True
 

@@ -95,7 +95,9 @@ def _from_file(path: str) -> Credentials:
         section = parser["default"]
         key, secret = section["aws_access_key_id"], section["aws_secret_access_key"]
     except OSError as error:
-        raise ConfigError(f"cannot read the creds_file {path}: {error.strerror}") from error
+        raise ConfigError(
+            f"cannot read the creds_file {path}: {error.strerror}; check its path and its mode"
+        ) from error
     except (configparser.Error, KeyError, UnicodeError):
         # The parser's own message would quote the line, and with it a secret.
         raise ConfigError(

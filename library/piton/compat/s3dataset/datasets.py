@@ -67,7 +67,7 @@ class S3IterableDataset(S3BaseClass, IterableDataset):
     Args:
         seed: Changes the orders that `shuffle_urls` gives.
         expand: False yields archives whole.
-        equal: Stop each worker at the count of its poorest twin on another rank.
+        equal: Stop each worker at the lowest count that the same worker has on any rank.
         index: Counts from `piton.data.write_index`, which `equal` needs past 2 GiB of tar.
         rank, world_size: By default those of torch.distributed when iteration starts.
     """
@@ -98,7 +98,8 @@ class S3IterableDataset(S3BaseClass, IterableDataset):
             self._counts(self.urls_list, limited=True)
 
     def __getattr__(self, name: str) -> Any:
-        # Not properties: subclasses assign to these, and the last two exist only with a rank.
+        # These cannot be properties: subclasses assign to them, and the last two exist only with a
+        # rank.
         if name in ("dist", "rank", "world_size"):
             ranks = self._given_rank or self._group.rank()
             if name == "dist":

@@ -1,1 +1,1 @@
-"""The parts of `piton.data.Dataset`. Only `base` and `dataset` import PyTorch."""
+"""The parts of `piton.data.Dataset`. Only `torch_base` and `dataset` import PyTorch."""

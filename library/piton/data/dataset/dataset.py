@@ -106,7 +106,7 @@ class Dataset(IterableDataset):
         self._epoch, self._read_by_workers = SharedNumber(), SharedNumber()
         self._loaded: EpochProgress | None = None
         self._progress: EpochProgress | None = None
-        self._counts(self._place())  # Now if the ranks are known, not in each worker each epoch.
+        self._counts(self._place())  # Once here, not in each worker in each epoch.
 
     @property
     def epoch(self) -> int:
@@ -147,7 +147,7 @@ class Dataset(IterableDataset):
         self._read_by_workers.report(False)
 
     def __iter__(self) -> Iterator[Any]:
-        # Not a generator: a loader asks for the state before it asks for the first sample.
+        # This cannot be a generator: a loader asks for the state before the first sample.
         place = self._place()
         progress = self._loaded or self._start(place)
         counts = self._counts(place)

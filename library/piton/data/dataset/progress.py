@@ -36,7 +36,7 @@ class EpochProgress:
     window: NonNegativeInt = 0
     runs: tuple[Stretch, ...] = ()
     taken: NonNegativeInt = 0
-    """The samples of the window that are gone."""
+    """How many samples of the window have been yielded."""
 
     def dump(self) -> dict[str, Any]:
         return {"format": _FORMAT, **vars(self)}
@@ -57,7 +57,7 @@ class EpochProgress:
         self.next, self.runs, self.taken = (0, 0, 0), (), 0
 
     def move_to(self, pieces: Sequence[SampleRange], window: int) -> None:
-        """Stand where a worker with these counted pieces does after `yielded` samples."""
+        """Move to where a worker with these counted pieces would be after `yielded` samples."""
         start = stop = self.yielded
         if window:
             whole, self.taken = divmod(self.yielded, window)

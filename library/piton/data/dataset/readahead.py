@@ -26,7 +26,7 @@ class ReadAheadLimits:
     block: int = 4 * MIB
     requests: int = 32
     share_a_thread: bool = True
-    """Whether requests to S3 share one. Not for a `fetch` that also waits for a disk."""
+    """Whether the requests share one thread. That does not suit a `fetch` that waits for a disk."""
 
 
 class ReadAhead:

@@ -16,7 +16,7 @@ from piton.errors import ChangedError, DamagedError, ForbiddenError, NotFoundErr
 
 log = logging.getLogger("piton.data")
 
-# Faults of one object. A store that is down is none: skipping would pass over the whole dataset.
+# These concern one object. An outage is not among them, or skipping would drop the whole dataset.
 _SKIPPABLE = (ChangedError, DamagedError, ForbiddenError, NotFoundError)
 
 PlannedRead = tuple[Position, int | None]
@@ -55,7 +55,8 @@ class SampleReader:
                 while held:
                     progress.taken += 1
                     yield held.pop()
-                    # One in for one out keeps both the memory and the pace level.
+                    # Reading one sample for each that is yielded keeps the memory and the pace
+                    # steady.
                     coming += itertools.islice(records, 1)
                 coming += itertools.islice(records, size - len(coming))
                 if not coming:

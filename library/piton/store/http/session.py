@@ -107,7 +107,8 @@ class HttpSession:
                 exchange.close()
                 if not (isinstance(error, NetworkError) and error.code in _TRUST_ERRORS):
                     raise
-                if self._read_options(origin) == options:  # Or else the bundle has rotated.
+                # Try again only if the CA bundle has been replaced meanwhile.
+                if self._read_options(origin) == options:
                     raise self._untrusted(error, origin) from None
             else:
                 return exchange
@@ -194,7 +195,10 @@ def _header_lines(headers: Mapping[str, str]) -> list[str]:
     lines = [f"{name}: {value}" if value else f"{name};" for name, value in headers.items()]
     text = "".join(lines)
     if not (text.isascii() and text.isprintable()):
-        raise ConfigError("a header of a request to the store is not one line of ASCII text")
+        raise ConfigError(
+            "a header of a request to the store is not one line of ASCII text; check the "
+            "credentials, the region and the KMS key"
+        )
     return lines
 
 

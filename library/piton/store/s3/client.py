@@ -76,7 +76,7 @@ class Backoff:
 
 
 _jitter = random.SystemRandom()
-"""The module's own generator is the trainer's, whose sequence a retry must not disturb."""
+"""A private generator, because a retry must not disturb the trainer's `random` sequence."""
 
 
 class Client:

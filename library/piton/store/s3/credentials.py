@@ -119,7 +119,10 @@ class CredentialChain:
 
 
 def _from_values(key: str, secret: str, token: str, source: str) -> Credentials:
-    """kubectl and Docker keep an env file's quotes. A password may have its own; a key has none."""
+    """kubectl and Docker keep an env file's quotes.
+
+    A password may contain quotes, but an access key never does.
+    """
     if unquoted(key) != key:
         key, secret, token = map(unquoted, (key, secret, token))
     return Credentials(key, secret, token or None, source)

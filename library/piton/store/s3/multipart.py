@@ -12,7 +12,11 @@ from piton.store.s3.client import Client, Request
 from piton.store.s3.replies import ErrorReply
 
 MARK = "x-amz-meta-piton-upload"
-"""On every object of a Transfer. In a multipart upload it is unique, which settles a lost reply."""
+"""Metadata on every object that a Transfer writes.
+
+In a multipart upload its value is unique, so after a lost reply it shows whether the object is
+ours.
+"""
 
 
 class S3Multipart(Multipart):

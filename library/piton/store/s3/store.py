@@ -166,7 +166,8 @@ class S3Store(Store):
         if after < full:
             after = ""
         elif not after.startswith(full):
-            return iter(())  # All that could match sorts lower. MinIO refuses to be asked.
+            # Every key with this prefix sorts below `after`, and MinIO refuses such a listing.
+            return iter(())
         if full.rpartition("/")[2] and "/" in after.removeprefix(full):
             # SeaweedFS would stop at the end of the folder that `after` is in.
             infos = (info for info in list_objects(self.client, full) if info.key > after)

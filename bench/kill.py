@@ -47,7 +47,10 @@ PEERS = {
 # Piton starts twice in each trial, from a process that has already imported it.
 FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(
-    ["__main__", *(f"piton_sidecar.{name}" for name in ("cli.run", "cli.restore", "roles.leader"))]
+    [
+        "__main__",
+        *(f"piton_sidecar.{name}" for name in ("cli.run", "cli.restore", "runtime.leader")),
+    ]
 )
 
 

@@ -17,13 +17,12 @@ import threading
 import time
 from pathlib import Path
 
-from piton_sidecar.roles import make_role
-
 from piton.config import Job
 from piton.run import Holder, Journal
 from piton.run.lock import new_token
 from piton_sidecar.runtime.control import Control
 from piton_sidecar.runtime.node_config import NodeConfig
+from piton_sidecar.runtime.roles import make_role
 from tests.support.runs import archive, save, trainer_files, write
 from tests.support.servers import Minio
 from tests.support.wait import until

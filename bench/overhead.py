@@ -3,6 +3,8 @@
 `ready`: from starting `piton run` on a new run to its command's first line.
 `idle`: CPU beside 50,000 stored files.
 `growth`: ten times the bytes, files and commits.
+`side`: a commit beside 50,000 side files that have not changed.
+`pushes`: a push of ever more small checkpoints.
 `age`: a commit after 10,000 others with retention on, in turns with one of a new run.
 """
 
@@ -19,11 +21,6 @@ from statistics import median
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from piton_sidecar.checkpoints.committer import Committer
-from piton_sidecar.checkpoints.ledger import Ledger
-from piton_sidecar.checkpoints.observer import Observer
-from piton_sidecar.checkpoints.station import Station
-
 from bench._chart import spread
 from bench._clients import PITON
 from bench._site import Checkpoint, Site, await_commit, usage
@@ -31,8 +28,13 @@ from piton.config import Checkpoints
 from piton.run import Journal
 from piton.transfer import Transfer
 from piton_sidecar.cli.workspace import local_holder
+from piton_sidecar.commit.committer import Committer
+from piton_sidecar.commit.directory import WatchedDirectory
+from piton_sidecar.commit.volume import VolumeState
+from piton_sidecar.group.coordinator import Coordinator
 from piton_sidecar.runtime.control import Control
 from piton_sidecar.runtime.lease import Lease
+from tests.support.runs import piton, save
 from tests.support.servers import Minio
 
 REPEATS = 5
@@ -53,17 +55,17 @@ def ready(server, work, scale):
 def idle(server, work, scale):
     site, seconds = Site(server, None, work), IDLE_SECONDS * scale
     checkpoint = Checkpoint(work / "saved", round(50_000 * scale), 1024)
-    with site.remote(PITON) as remote, site.beside_piton(remote) as piton:
+    with site.remote(PITON) as remote, site.beside_piton(remote) as process:
         checkpoint.folder.rename(site.target / checkpoint.folder.name)
-        await_commit(piton)
-        before = usage(piton.pid)
+        await_commit(process)
+        before = usage(process.pid)
         for _ in range(12):  # A commit is followed by one more survey of the directory.
             time.sleep(5)
-            earlier, before = before, usage(piton.pid)
+            earlier, before = before, usage(process.pid)
             if before["cpu"] - earlier["cpu"] < 0.5:
                 break
         time.sleep(seconds)
-        after = usage(piton.pid)
+        after = usage(process.pid)
     share = (after["cpu"] - before["cpu"]) / seconds
     print(f"idle beside {checkpoint.label}: {share:.2%} of a core; peak {after['memory']:.0f} MiB")
 
@@ -92,6 +94,32 @@ def growth(server, work, scale):
         )
 
 
+def side(server, work, scale):
+    for files in (round(50 * scale), round(50_000 * scale)):
+        with committing(server, work, {"last": 3}, files) as commit:
+            commit()
+            seconds, requests = zip(*(commit() for _ in range(9)), strict=True)
+            store = commit.store
+            before = {info.key for info in store.list("manifests/")}
+            commit()
+            size = sum(info.size for info in store.list("manifests/") if info.key not in before)
+        print(
+            f"a commit beside {files:,} unchanged files: {spread(seconds, 1000, 0)} ms, "
+            f"{median(requests):.0f} requests, {size:,} bytes of manifests"
+        )
+
+
+def pushes(server, work, scale):
+    for number in (20, 80, round(320 * scale)):
+        for step in range(1, number + 1):
+            save(work / f"out-{number}", step)
+        url, before = f"s3://{server.make_bucket()}/run", os.times()
+        piton("push", work / f"out-{number}", url, env=os.environ | server.env)
+        print(
+            f"push of {number} checkpoints: {sum(os.times()[2:4]) - sum(before[2:4]):.1f} s of CPU"
+        )
+
+
 def age(server, work, scale):
     commits = round(10_000 * scale)
     with committing(server, work, {"last": 3}) as old, committing(server, work, {"last": 3}) as new:
@@ -108,17 +136,22 @@ def age(server, work, scale):
 
 
 @contextmanager
-def committing(server, work, keep):
+def committing(server, work, keep, side_files=0):
     """Yields what saves a small checkpoint and commits it, and gives the seconds and requests."""
     home = Path(tempfile.mkdtemp(dir=work))
     root, control, steps = home / "out", Control(patience=0), count(1)
     store = server.store(f"s3://{server.make_bucket(f'age-{time.time_ns()}')}/run")
     settings = Checkpoints(path=str(root), keep=keep, layout={"rules": {"marker": "DONE"}})
     root.mkdir()
-    observer = Observer(root, settings, Ledger(home / "ledger.json", store.url))
+    directory = WatchedDirectory(root, home, settings)
+    directory.trainer = lambda: "running"
     lease = Lease(control, Journal(store), local_holder("bench", 30))
-    station = Station(observer, Transfer(store), home, control.status)
-    committer = Committer(control, station, lease.writer)
+    writer, volume = lease.writer, VolumeState(home, store.url)
+    alone = Coordinator(control, writer, nodes=1)
+    committer = Committer(control, directory, Transfer(store), writer, volume, alone)
+    for number in range(side_files):
+        (root / f"data/{number % 100}").mkdir(parents=True, exist_ok=True)
+        (root / f"data/{number % 100}/{number}.txt").write_text(str(number))
 
     def commit():
         step = next(steps)
@@ -134,12 +167,13 @@ def committing(server, work, keep):
             sys.exit(f"step {step} was not committed")
         return time.monotonic() - started, store.counters.requests - requests
 
+    commit.store = store
     yield commit
     lease.release()
 
 
 def main():
-    parts = {part.__name__: part for part in (ready, idle, growth, age)}
+    parts = {part.__name__: part for part in (ready, idle, growth, side, pushes, age)}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )

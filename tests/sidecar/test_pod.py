@@ -17,7 +17,7 @@ from tests.support.wait import until
 
 
 class Pod:
-    def __init__(self, home, url, attempt):
+    def __init__(self, home, url, attempt, **more):
         self.control, self.disk, self.port = home / "control", home / "disk", free_port()
         self.control.mkdir(parents=True)
         settings = contract.PodSettings(
@@ -31,6 +31,7 @@ class Pod:
             job_id="job",
             attempt=str(attempt),
             attempt_number=attempt,
+            **more,
         )
         job = {"storage": {"url": url}, "checkpoints": {"path": "/checkpoints"}}
         self.env = os.environ | {
@@ -69,8 +70,8 @@ class Pod:
 def pod(tmp_path, url):
     pods = []
 
-    def make(attempt=1, url=url):
-        pods.append(Pod(tmp_path / f"pod-{len(pods)}", url, attempt))
+    def make(attempt=1, url=url, **settings):
+        pods.append(Pod(tmp_path / f"pod-{len(pods)}", url, attempt, **settings))
         return pods[-1]
 
     yield make
@@ -175,3 +176,12 @@ def test_saves_that_rotation_takes_before_their_turn_are_counted(pod, s3_url, pr
     until(lambda: only.status().pending_bytes == size and only.status().pending_seconds > 0)
     (only.disk / "checkpoint-2").rename(only.home / "rotated")
     until(lambda: only.status().skipped == 1)
+
+
+def test_a_job_whose_bucket_was_emptied_does_not_start_afresh(pod):
+    resumed = pod(attempt=2, expected_checkpoint="step_370")
+
+    assert resumed.start().wait() != 0
+    assert resumed.outcome().reason == "CheckpointsGone"
+    assert "step_370" in resumed.outcome().message
+    assert "start afresh" in resumed.outcome().message

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Iterator
 
 from piton.run.entry import FIXED_NAME
 from piton_sidecar.disk.tree import Tree
+from piton_sidecar.formats.contents import OPEN
 from piton_sidecar.layouts import counters, names
 from piton_sidecar.layouts.candidates import Candidate, Directory
 from piton_sidecar.layouts.counters import Strength
@@ -50,13 +51,21 @@ def candidate_of(
     name, folder, step = _name(main, labeller, history)
     numbers = {part.label.identity for part in main if part.label.root}
     for part in (*save.leading.values(), *save.trailing.values()):
-        if _is_own(save, part, name, numbers, labeller, history):
+        if _is_own(save, part, name, numbers, labeller, history) and not _stays_open(
+            save, part, directory
+        ):
             for path, stat in part.files.items():
                 # One that is written again before the first save has rested keeps its own time.
                 stale = not (directory.has(path, stat) or save.successor or save.known)
                 if not stale or path in save.vanished:
                     files[path] = stat
     return Candidate(name, files, folder, step)
+
+
+def _stays_open(save: Save, part: Part, directory: Directory) -> bool:
+    """A buffer that is open from before the save began is mapped into memory."""
+    is_buffer = part.label.meaning == "buffer" and part in save.leading.values()
+    return is_buffer and directory.contents(part.first.path).flaw == OPEN
 
 
 def _is_own(

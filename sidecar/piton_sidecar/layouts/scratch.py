@@ -70,7 +70,9 @@ class Scratch:
                 wait = max(0.05, present)
             else:
                 wait = QUIET_SECONDS if names.is_state(path, part.files[path]) else _MARKER_SECONDS
-            lapsed = ended and (absent >= present or wait == _MARKER_SECONDS)
+            # One with content that goes just as the next save begins may be rotation's first.
+            empty = wait == _MARKER_SECONDS and not part.files[path].size
+            lapsed = ended and (absent >= present or empty)
             if absent >= wait or lapsed or deletion.at <= save.touched_at:
                 if len(part.files) == 1 and part.label.series not in save.usual:
                     self._history.transient.add(part.label.series)

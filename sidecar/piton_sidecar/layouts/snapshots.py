@@ -93,7 +93,8 @@ class SnapshotBuilder:
         for path in save.unsettled if save else ():
             held[path] = "more files may belong with it"
         for path, write in tracker.scratch.present.items():
-            if not save or write.at > save.after:
+            lasted = self._ended and write.stat.size > 0
+            if not lasted and (not save or write.at > save.after):
                 held[path] = "it is there only while a save is under way"
         if save and save.parts and tracker.trainer not in ("succeeded", "unwatched"):
             for series, part in tracker.boundaries.between.items():

@@ -83,11 +83,15 @@ class SaveTracker:
         weighty = {p: s for p, s in present.items() if labeller.rank(p, s) >= Rank.OCCASIONAL}
         boundary = min((place(*item) for item in (weighty or present).items()), default=None)
         earlier, later = list[str](), list[str]()
+        # A new save may share a config with the one of its name that a rollback abandoned.
+        new = {labeller.label(p).root for p, s in files.items() if _is_new_state(baseline, p, s)}
         for path in sorted(files.keys() - own, key=lambda path: place(path, files[path])):
-            stored = baseline.is_stored(path, files[path])
-            if stored and not labeller.label(path).root:
+            stored, root = baseline.is_stored(path, files[path]), labeller.label(path).root
+            if stored and not root:
                 continue
-            before = stored or (boundary is not None and place(path, files[path]) < boundary)
+            before = (stored and root not in new) or (
+                boundary and place(path, files[path]) < boundary
+            )
             (earlier if before else later).append(path)
         learns = not self.history.patterns
         for path in earlier:
@@ -335,6 +339,8 @@ class SaveTracker:
             if self._has(write.path, write.stat):
                 self._inspect(parts[write.label.series])
             else:
+                # It was whole, so a file of its name is a later save's, however soon it came.
+                parts[write.label.series].whole[write.path] = True
                 save.vanished[write.path] = Deletion(self.now, renamed=False)
         save.known, save.checkpoint_id = frozenset(save.parts), baseline.head_id
         save.candidate = save.complete = save.stored = head
@@ -418,3 +424,7 @@ class SaveTracker:
         if any(self.directory.tree[path].size for path in self.unstored["temporary"]):
             idle_since = max(idle_since, self._temporary_at)
         self._verdicts.update(save, self.judge, idle_since, confirm=confirm)
+
+
+def _is_new_state(baseline: Baseline, path: str, stat: FileStat) -> bool:
+    return names.is_state(path, stat) and not baseline.is_stored(path, stat)

@@ -178,10 +178,10 @@ def test_saves_that_rotation_takes_before_their_turn_are_counted(pod, s3_url, pr
     until(lambda: only.status().skipped == 1)
 
 
-def test_a_job_whose_bucket_was_emptied_does_not_start_afresh(pod):
+def test_a_job_whose_bucket_was_emptied_does_not_start_afresh(pod, capfd):
     resumed = pod(attempt=2, expected_checkpoint="step_370")
 
-    assert resumed.start().wait() != 0
-    assert resumed.outcome().reason == "CheckpointsGone"
-    assert "step_370" in resumed.outcome().message
-    assert "start afresh" in resumed.outcome().message
+    assert resumed.start().wait() == 1
+    message = capfd.readouterr().err
+    assert "this job had stored step_370" in message
+    assert "start afresh" in message

@@ -36,7 +36,6 @@ class Disk:
         self.now = 0.0
         self.inodes = {}
         self.events = []
-        self._numbers = itertools.count(1)
         self._tree = {}
 
     def open(self, path):
@@ -58,10 +57,10 @@ class Disk:
     def mkdir(self, path):
         for folder in (*parents(path), path):
             if folder not in self.inodes:
-                self._touch(folder, Inode(next(self._numbers), "dir"))
+                self._touch(folder, Inode(self._free_number(), "dir"))
 
     def symlink(self, path, target):
-        self._touch(path, Inode(next(self._numbers), "link", target))
+        self._touch(path, Inode(self._free_number(), "link", target))
 
     def link(self, source, path):
         self.inodes[path] = self.inodes[source]
@@ -105,7 +104,12 @@ class Disk:
         return [each for each in self.inodes if each == path or each.startswith(f"{path}/")]
 
     def _file(self, path):
-        return self.inodes.get(path) or Inode(next(self._numbers), "file")
+        return self.inodes.get(path) or Inode(self._free_number(), "file")
+
+    def _free_number(self):
+        """As on ext4, a deleted file's number is used again."""
+        used = {inode.number for inode in self.inodes.values()}
+        return next(number for number in itertools.count(1) if number not in used)
 
     def _clock(self):
         return EPOCH_NS + int(self.now * 1e9) // TICK_NS * TICK_NS

@@ -322,7 +322,7 @@ class Boundaries:
                 last.frequent.add(series)
         for series, part in list(last.trailing.items()) if last else ():
             numbered = part.label.strength >= Strength.PLAIN
-            if last and series not in self.between:
+            if last and series not in self.between and last.vanished.keys().isdisjoint(part.files):
                 nearer = part.began - last.ended > 2 * (began - part.ended) + TICK_SECONDS
                 usual = self._history.role(series) == "trailing"
                 if part.label.identity == write.label.identity if numbered else nearer > usual:

@@ -87,11 +87,18 @@ class Scratch:
             return False
         if names.is_state(path, stat):
             return save.vanished[path].renamed or not save.complete or part.late
+        if stat.size and self._is_rotated(save):
+            return False
         spans_weights = any(part.first.number < each.first.number for each in remaining)
         in_folder = part in save.parts.values()
         if save.complete and path in save.complete.files:
             return spans_weights and stat.size <= (0 if in_folder else _MARKER_BYTES)
         return spans_weights and (in_folder or stat.size <= _MARKER_BYTES)
+
+    @staticmethod
+    def _is_rotated(save: Save) -> bool:
+        state = save.state()
+        return any(path in state and not each.renamed for path, each in save.vanished.items())
 
     def _during(self, save: Save) -> Iterator[tuple[str, Write]]:
         for path, write in self.present.items():

@@ -121,6 +121,9 @@ class SaveTracker:
         by_inode = {stat.inode: stat for stat in changed.values() if stat.kind == "file"}
         for path in removed:
             renamed = by_inode.get(old[path].inode)
+            # A deleted file's inode number is soon given to a new file.
+            if renamed and renamed.mtime_ns != old[path].mtime_ns and not self._was_growing(path):
+                renamed = None
             if renamed and renamed.ctime_ns - renamed.mtime_ns < _SECOND_NS:
                 self._drop_temporary(path)
             self._remove(path, renamed=renamed is not None)
@@ -352,6 +355,13 @@ class SaveTracker:
                 self._claim(save, part.first)
             if not any(map(self.history.samples, save.parts)):
                 self.history.add(self.pattern(save))
+
+    def _was_growing(self, path: str) -> bool:
+        save, series = self.boundaries.holder(path), self.labeller.label(path).series
+        part = save.part_with(path, series) if save else self.boundaries.between.get(series)
+        if part is None or path not in part.files:
+            return False
+        return path not in part.whole or not part.files[path].size
 
     def _drop_temporary(self, path: str) -> None:
         """It was renamed as soon as it was written."""

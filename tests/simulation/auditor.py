@@ -23,6 +23,8 @@ class Auditor:
         """Every entry that was ever the newest."""
         self.saves = []
         """All that trainers have written, each as a dict of path and content."""
+        self.remains = []
+        """What later saves leave of one. It may be listed, but never in place of a whole one."""
         self.contents = {}
         """By manifest, the files of its save, as they were when an entry first named it."""
         self.side_files = {}
@@ -128,7 +130,10 @@ class Auditor:
         for checkpoint in (each for each in now if each["manifest"] not in known):
             self._world.note("commits", checkpoint["id"])
             files = self.contents[checkpoint["manifest"]]
-            whole = files in self.saves
+            displaces = checkpoint is now[-1] and any(
+                self.contents[each["manifest"]] in self.saves for each in now
+            )
+            whole = files in self.saves or (files in self.remains and not displaces)
             self._world.require(whole, WHOLE, checkpoint["id"], "is no one save:", files)
 
     def _check_retention(self, now, who):
@@ -148,7 +153,8 @@ class Auditor:
 def preference(listed):
     """The order in which a restore tries them."""
     reasons = [None, "abandoned", "damaged"]
-    return sorted(reversed(listed), key=lambda each: reasons.index(each.get("passed_over")))
+    newest_first = listed[::-1]
+    return sorted(newest_first, key=lambda each: reasons.index(each.get("passed_over")))
 
 
 def _identity(checkpoint):

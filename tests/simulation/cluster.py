@@ -5,12 +5,15 @@ import json
 import shutil
 
 from piton.config import Job
+from piton_sidecar.cli import rollback
 from tests.simulation.auditor import FAILS_CLOSED, PROGRESS, STORED, Auditor
 from tests.simulation.bucket import URL, Bucket, Weather
 from tests.simulation.pods import LEASE, Pod
-from tests.simulation.training import LAST_STEP, LAYOUTS, Habits, Training
+from tests.simulation.substitutes import run_command
+from tests.simulation.training import LAST_STEP, LAYOUTS, Habits, Training, step_of
 
 ONE_START = "all nodes start from one checkpoint"
+ROLLBACK = "a rollback holds"
 RECOVERY_SECONDS = 400
 
 
@@ -31,6 +34,8 @@ class Cluster:
         self._trainings = {}
         self.stormy = True
         self._contested = False
+        self._wants_rollback = False
+        self._rolled_back_to = None
         self.auditor = Auditor(world, self.job.checkpoints.keep)
         self.auditor.on_entry = self._check_entry
         world.bucket = Bucket(world, self.auditor)
@@ -55,20 +60,14 @@ class Cluster:
         world.require(ready[0]["holder"]["attempt"] == str(pod.attempt), ONE_START, "a stale pod")
         listed = ready[0]["checkpoints"]
         expected = auditor.contents[listed[-1]["manifest"]] if listed else {}
-        # Frameworks take the highest step that they see.
-        folders = sorted(pod.disk.root.glob("step_*"))
-        found = {
-            f"{folder.name}/{path.name}": path.read_bytes()
-            for folder in folders[-1:]
-            for path in folder.iterdir()
-        }
+        found, step = self._habits.loaded(pod.disk.root), step_of(expected)
         world.require(found == expected, ONE_START, pod.name, "has", found, "and not", expected)
         told = json.loads((pod.site.state_dir / "resume.json").read_text())["path"]
-        path = f"/checkpoints/{folders[-1].name}" if listed else None
+        path = self._habits.resume_path(expected) if listed else None
         world.require(told == path, FAILS_CLOSED, pod.name, "was told to resume from", told)
         world.note("resumed trainers" if listed else "fresh trainers")
         training.starts[pod.rank] = pod
-        return training, listed[-1]["step"] if listed else 0
+        return training, step
 
     def check_outcome(self, pod):
         outcome, generation = pod.outcome, pod.site.session().generation
@@ -86,8 +85,27 @@ class Cluster:
             self.world.require(outcome.retry and reason != "DiskError", PROGRESS, outcome.fatal)
 
     def _check_entry(self, entry):
-        if entry["state"] != "finished":
+        self._check_rollback(entry)
+        if entry["state"] == "finished":
+            self._check_finish(entry)
+
+    def _check_rollback(self, entry):
+        """Nothing that the volumes still hold may undo it."""
+        if not entry["checkpoints"]:
             return
+        newest, before = entry["checkpoints"][-1], self.auditor.history[-2]["checkpoints"]
+        files = self.auditor.contents[newest["manifest"]]
+        if "attempt" not in entry["holder"]:
+            if newest["id"] != before[-1]["id"]:
+                self.world.note("rollbacks", newest["id"])
+                self._rolled_back_to = files
+        elif self._rolled_back_to and entry["ready"]:
+            obeyed = files == self._rolled_back_to or self.auditor.damaged
+            self.world.require(obeyed, ROLLBACK, "resumed from", newest["id"])
+            self.world.note("starts after a rollback")
+            self._rolled_back_to = None
+
+    def _check_finish(self, entry):
         require, contents = self.world.require, self.auditor.contents
         training, ranks = self._trainings[entry["generation"]], range(self._habits.nodes)
         require(training.succeeded == set(ranks), STORED, "only", training.succeeded, "exited 0")
@@ -120,7 +138,19 @@ class Cluster:
             if not self._has_failed():
                 break
             self._end_attempt()
-        world.require(self.auditor.listed[-1]["step"] == LAST_STEP, STORED, self.auditor.listed)
+            if self._wants_rollback and len(self.auditor.listed) > 1:
+                self.roll_back(self._random.choice(self.auditor.listed[:-1]))
+            self._wants_rollback = False
+        newest = self.auditor.contents[self.auditor.listed[-1]["manifest"]]
+        world.require(step_of(newest) == LAST_STEP, STORED, newest)
+
+    def roll_back(self, target):
+        """As a user does, who has stopped the job."""
+        for pod in self.pods:
+            pod.kill()
+        user = self.world.process("user")
+        user.spawn(lambda: (run_command(rollback.command, target["id"]), user.kill()))
+        self.world.until(lambda: not user.alive)
 
     def _has_failed(self):
         return any(pod.failed for pod in self.current) or (self._contested and not self.stormy)
@@ -157,7 +187,7 @@ class Cluster:
         world, random = self.world, self._random
         world.bucket.weather = Weather.draw(random, worst=0.02, longest_delay=2 * LEASE)
         mishaps = [self._restart] * 3 + [self._kill, self._evict, self._pause, self._replace]
-        mishaps += [self._duplicate, self._start_stale, self._damage]
+        mishaps += [self._duplicate, self._start_stale, self._damage, self._stop_to_roll_back]
         for _ in range(random.randint(1, 6)):
             world.sleep(random.uniform(0, 8))
             random.choice(mishaps)(random.choice(self.current))
@@ -199,6 +229,12 @@ class Cluster:
     def _start_stale(self, pod):
         self.world.note("stale pods")
         self.add(pod.attempt - 1, pod.rank)
+
+    def _stop_to_roll_back(self, _):
+        deadline = self.world.now + 15
+        self.world.until(lambda: len(self.auditor.listed) > 1 or self.world.now > deadline)
+        self._wants_rollback = True
+        self._kill(self.current[0])
 
     def _damage(self, _):
         if len(self.auditor.listed) > 1 and not self.auditor.damaged:

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from functools import cache, partial
 
 from piton.config import Best, Keep, Storage
-from piton.errors import DamagedError, LockLostError, PitonError, StoreError
+from piton.errors import DamagedError, LockLostError, StoreError
 from piton.run import Catalog, Checkpoint, FileRecord, Holder, Journal, fetch_files, newest_whole
 from piton.run.catalog import Layer, next_layers
 from piton.run.lock import new_token
@@ -28,7 +28,7 @@ from tests.simulation.auditor import (
     preference,
 )
 from tests.simulation.bucket import URL, Bucket, Connection, Weather
-from tests.simulation.substitutes import InlineTransfer, me
+from tests.simulation.substitutes import InlineTransfer, me, run_command
 
 LEASE = 4.0
 STORAGE = Storage(url=URL)
@@ -51,11 +51,6 @@ def _side_file_on_disk(scratch, number):
     source = scratch / f"side-{number}"
     source.write_bytes(b"beside save %d" % number)
     return f"side/{number % 3}", source
-
-
-@cache
-def _parsed(command, *arguments):
-    return command.make_context(command.name, [URL, *arguments]).params
 
 
 class Rivals:
@@ -272,8 +267,7 @@ class Rivals:
             self._command("rollbacks", rollback.command, self._random.choice(listed)["name"])
 
     def _command(self, what, command, *arguments):
-        with suppress(PitonError):
-            command.callback(**_parsed(command, *arguments))
+        if run_command(command, *arguments):
             self._world.note(what)
 
     def _damage(self):

@@ -14,6 +14,7 @@ import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from datetime import datetime
+from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -21,13 +22,14 @@ from unittest import mock
 import click
 from greenlet import getcurrent
 
+from piton.errors import PitonError
 from piton.run import journal, restore
 from piton.store import open_store
 from piton.transfer import Transfer
 from piton_sidecar.disk import tree
 from piton_sidecar.disk.watch import Watcher
 from piton_sidecar.restore import staging
-from tests.simulation.bucket import Connection
+from tests.simulation.bucket import URL, Connection
 from tests.simulation.kernel import Event
 
 _PACKAGES = ("commit", "formats", "group", "layouts", "mirror", "restore", "runtime")
@@ -46,6 +48,20 @@ def monotonic():
 
 def sleep(seconds):
     me().world.sleep(seconds / me().rate)
+
+
+@cache
+def _parsed(command, *arguments):
+    return command.make_context(command.name, [URL, *arguments]).params
+
+
+def run_command(command, *arguments):
+    """A `piton` command on the simulated run. Whether it succeeded."""
+    try:
+        command.callback(**_parsed(command, *arguments))
+    except PitonError:
+        return False
+    return True
 
 
 class Thread:

@@ -82,7 +82,7 @@ def test_a_restarted_sidecar_cannot_restore_what_the_others_began_from(play):
 def test_a_sidecar_restarts_between_its_last_offer_and_its_share(play):
     def script(cluster, world):
         hold_back_the_last_round(cluster, world)
-        until_key(world, LAST, "/plan")
+        until_key(world, LAST, "/order")
         cluster.current[1].restart_sidecar()
 
     assert play(script)["attempts"] == 1
@@ -179,7 +179,7 @@ def test_a_lost_file_outside_the_checkpoints_does_not_stall_the_finish(play):
         world.until(lambda: cluster.auditor.listed, pause=0.005)
         (disk.root / "notes.txt").write_text("notes")
         disk.changed()
-        world.until(lambda: "files" in cluster.auditor.history[-1], pause=0.005)
+        world.until(lambda: any(key.endswith("/notes.txt") for key in cluster.auditor.live), 0.005)
         key = next(key for key in objects if key.endswith("/notes.txt"))
         cluster.auditor.damaged.add(key)
         del objects[key]

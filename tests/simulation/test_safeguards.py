@@ -1,19 +1,20 @@
 """The simulation can fail: each test removes one safeguard, and expects a broken guarantee."""
 
-import copy
 from contextlib import suppress
-from dataclasses import replace
 
 import pytest
-from piton_sidecar.roles.member import Member
 
 from piton.errors import StoreError
 from piton.run import Journal, Writer, journal, writer
+from piton.run.catalog import Listing
 from piton.transfer import download as receiving
+from piton_sidecar.commit.volume import VolumeState
 from piton_sidecar.group.coordinator import Coordinator
-from piton_sidecar.group.rounds import GroupUploader
+from piton_sidecar.layouts.history import History
 from piton_sidecar.layouts.judge import Judge
+from piton_sidecar.runtime.member import Member
 from tests.simulation.auditor import FAILS_CLOSED, ONE_WRITER, RETENTION, STORED, WHOLE
+from tests.simulation.cluster import ROLLBACK
 from tests.simulation.kernel import Violation
 from tests.simulation.schedules import simulate
 
@@ -42,13 +43,32 @@ def test_deleting_old_entries_in_place_of_blanking(monkeypatch):
     caught("rivals", ONE_WRITER)
 
 
-def test_discarding_a_commit_that_is_in_doubt(monkeypatch):
-    monkeypatch.setattr(Writer, "discard", lambda self, owner_id: self._doomed.add(owner_id))
+def test_collecting_garbage_while_a_commit_is_in_doubt(monkeypatch):
+    collect = Writer.collect_garbage
+
+    def without_settling(self):
+        self.settle = lambda: None
+        try:
+            collect(self)
+        finally:
+            del self.settle
+
+    monkeypatch.setattr(Writer, "collect_garbage", without_settling)
     caught("rivals", WHOLE, RETENTION)
 
 
+def test_deleting_an_object_that_another_snapshot_shares(monkeypatch):
+    def side_keys(listing):
+        return {file.key for file in listing.side().values()}
+
+    monkeypatch.setattr(
+        Listing, "names", lambda self, key: key not in side_keys(self) and key in self.keys()
+    )
+    caught("rivals", RETENTION)
+
+
 def test_retention_that_keeps_only_the_newest(monkeypatch):
-    monkeypatch.setattr(writer, "retained", lambda checkpoints, keep: tuple(checkpoints[-1:]))
+    monkeypatch.setattr(writer, "retained", lambda checkpoints, *_: tuple(checkpoints[-1:]))
     caught("rivals", RETENTION)
 
 
@@ -72,20 +92,23 @@ def test_restoring_without_verifying(monkeypatch):
 
 
 def test_committing_without_judging_the_union(monkeypatch):
-    monkeypatch.setattr(GroupUploader, "_judge", lambda self, save, *_: save.unit)
+    monkeypatch.setattr(Judge, "with_shares", lambda *_: [])
     caught("nodes", WHOLE)
 
 
 def test_judging_an_unmarked_save_by_node_0s_part_of_the_earlier_ones(monkeypatch):
-    earlier = Judge._earlier
-
-    def from_this_disk(self, save, outline):
-        alone = copy.copy(self)
-        alone._context = replace(self._context, nodes=1)
-        return earlier(alone, save, outline)
-
-    monkeypatch.setattr(Judge, "_earlier", from_this_disk)
+    monkeypatch.setattr(History, "usual_shares", lambda self: {})
     caught("nodes", WHOLE)
+
+
+def test_committing_fixed_names_without_comparing_with_earlier_saves(monkeypatch):
+    monkeypatch.setattr(Judge, "doubts", lambda *_: [])
+    caught("nodes", WHOLE)
+
+
+def test_trusting_a_volume_that_is_ahead_of_a_rollback(monkeypatch):
+    monkeypatch.setattr(VolumeState, "continues", lambda self, entry: bool(self.heads))
+    caught("nodes", ROLLBACK)
 
 
 def test_finishing_without_waiting_for_the_other_nodes(monkeypatch):

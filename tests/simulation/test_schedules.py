@@ -16,6 +16,7 @@ def test_rival_writers_and_a_reader_keep_the_guarantees():
         "restarted sidecars",
         "rollbacks",
         "skewed clocks",
+        "snapshots that share objects",
     }
 
 
@@ -27,10 +28,12 @@ def test_nodes_commit_as_one_and_finish_when_the_faults_stop():
         "names saved twice",
         "restarted sidecars",
         "resumed trainers",
+        "saves over fixed names",
         "saves to which a node wrote nothing",
         "shares written late",
         "slow nodes",
         "stale pods",
+        "starts after a rollback",
     }
 
 

@@ -2,6 +2,8 @@
 
 import os
 import pickle
+import posixpath
+import re
 import shutil
 from dataclasses import dataclass
 
@@ -14,8 +16,13 @@ LAYOUTS = {
     "uncoordinated": {"rules": _EVERY_RANK},
     "node 0 only": {"rules": {"marker": "DONE"}},
     "unmarked": {"preset": "auto"},
+    "fixed names": {"preset": "auto"},
+    "fixed names and a marker": {"rules": {"marker": "DONE"}},
+    "one fixed name": {"preset": "auto"},
 }
 """Collective is torch.distributed.checkpoint. Unmarked is a user's own loop, with a file a rank."""
+OVERWRITING = ("fixed names", "fixed names and a marker", "one fixed name")
+"""Node 0 alone saves, over the last save's optimizer at least."""
 UNCOORDINATED = ("uncoordinated", "unmarked")
 """Their nodes write whenever they get to it."""
 
@@ -41,8 +48,8 @@ class Habits:
     def draw(cls, world):
         random = world.random
         nodes, style = random.choice((1, 2, 2, 2, 3, 3)), random.choice(list(LAYOUTS))
-        sharded = nodes > 1 and style != "node 0 only"
-        twice = style not in UNCOORDINATED and world.chance(0.3)
+        sharded = nodes > 1 and style not in ("node 0 only", *OVERWRITING)
+        twice = style not in (*UNCOORDINATED, *OVERWRITING) and world.chance(0.3)
         shirks = sharded and not twice and world.chance(0.3)
         first, last = sorted(random.choices(range(1, LAST_STEP), k=2))
         return cls(
@@ -55,8 +62,18 @@ class Habits:
             shirked=tuple(range(first, last + 1)) if shirks else (),
         )
 
+    @property
+    def shortest_pause(self):
+        """With fixed names and no marker, only a pause shows where one save ends."""
+        return 0.5 if self.style in ("fixed names", "one fixed name") else 0.05
+
     def files(self, step, label):
-        """The shards by rank, and the marker that node 0 writes, if any."""
+        """The shards by rank, and what node 0 writes after them."""
+        if self.style in OVERWRITING:
+            model = f"model_step{step}.bin" if self.style == "one fixed name" else "model.bin"
+            names = [model, "optimizer.bin", *["DONE"] * self.style.endswith("marker")]
+            files = [(name, f"{name} {label}".encode()) for name in names]
+            return files[:1], files[1:]
         folder, ranks = f"step_{step}", range(1 if self.style == "node 0 only" else self.nodes)
         if self.style == "unmarked":
             return [(f"{folder}/shard{rank}.bin", f"{rank} {label}".encode()) for rank in ranks], []
@@ -68,6 +85,25 @@ class Habits:
             marker = "DONE", label.encode()
         shards = [(f"{folder}/{name}", f"{name} {label}".encode()) for name in names]
         return shards, [(f"{folder}/{marker[0]}", marker[1])]
+
+    def loaded(self, root):
+        """What a trainer would resume from. Frameworks take the highest step that they see."""
+        if self.style in OVERWRITING:
+            paths = [*sorted(root.glob("model*.bin"))[-1:], *root.glob("optimizer.bin")]
+            paths += root.glob("DONE") if paths else ()
+        else:
+            paths = [path for last in sorted(root.glob("step_*"))[-1:] for path in last.iterdir()]
+        return {str(path.relative_to(root)): path.read_bytes() for path in paths}
+
+    def resume_path(self, files):
+        """The save's folder, or its only file."""
+        name = next(iter(files))
+        is_alone = self.style in OVERWRITING and len(files) == 1
+        return posixpath.normpath(f"/checkpoints/{name if is_alone else posixpath.dirname(name)}")
+
+
+def step_of(files):
+    return max((int(re.search(rb"step (\d+)", data)[1]) for data in files.values()), default=0)
 
 
 class Training:
@@ -92,10 +128,11 @@ class Training:
             self._meet(rank, "start")
             for step in range(first_step, LAST_STEP + 1):
                 for turn in range(2 if step == habits.saved_twice else 1):
-                    self._world.sleep(self._world.random.uniform(0.05, 2.5))
+                    self._world.sleep(self._world.random.uniform(habits.shortest_pause, 2.5))
                     self._save(rank, disk, step, f"{self._generation} step {step} turn {turn}")
                 if habits.rotates:
                     shutil.rmtree(disk.root / f"step_{step - 2}", ignore_errors=True)
+                    (disk.root / f"model_step{step - 2}.bin").unlink(missing_ok=True)
                     disk.changed()
         except PeerLostError:
             return False
@@ -106,11 +143,15 @@ class Training:
 
     def _save(self, rank, disk, step, label):
         world, habits = self._world, self._habits
-        shards, markers = habits.files(step, label)
+        shards, last_files = habits.files(step, label)
         self._meet(rank, label)
         if rank == 0:
-            self.last_save = dict(shards + markers)
+            self.last_save = dict(shards + last_files)
             self._auditor.saves.append(self.last_save)
+            if habits.style == "one fixed name":
+                self._auditor.remains.append(dict(shards))
+            if habits.style in OVERWRITING and step > 1:
+                world.note("saves over fixed names")
             if label.endswith("turn 1"):
                 world.note("names saved twice")
         if rank and habits.style in UNCOORDINATED and world.chance(0.3):
@@ -122,8 +163,8 @@ class Training:
             self._write(disk, *shards[rank], opened=lambda: self._begin_again(rank, label))
         if habits.style == "collective":
             self._meet(rank, f"{label} written")
-        for marker in markers if rank == 0 else ():
-            self._write(disk, *marker)
+        for file in last_files if rank == 0 else ():
+            self._write(disk, *file)
 
     def _shirks(self, rank, step):
         """With no marker, only a stored checkpoint can tell that this node has a share."""

@@ -26,6 +26,7 @@ class Process:
         self._origin = world.random.uniform(100, 1e6)
         self.wall_offset = 0.0
         self.on_crash = lambda: None
+        self.open_files = []
 
     def monotonic(self):
         return self._origin + self.rate * self.world.now
@@ -46,6 +47,8 @@ class Process:
     def kill(self):
         """Its threads never run again, so no `finally` cleans up: as after SIGKILL."""
         self.alive = False
+        for file in self.open_files:
+            file.close()
 
     def crash(self):
         self.world.note("crashes", self.name)

@@ -182,6 +182,7 @@ class Training:
         path.parent.mkdir(exist_ok=True)
         written = path.with_name(f"{path.name}.tmp") if self._habits.renames else path
         with written.open("wb", buffering=0) as file:
+            me().open_files.append(file)
             for half in (content[: len(content) // 2], content[len(content) // 2 :]):
                 file.write(half)
                 os.utime(file.fileno(), ns=(me().wall_ns(),) * 2)

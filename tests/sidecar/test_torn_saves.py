@@ -197,7 +197,7 @@ def test_what_no_rule_calls_complete_is_kept_apart_when_the_trainer_succeeds(
     write(out / "checkpoint-200", {"model.safetensors": weights(200)})
     run.exit().ends()
 
-    assert "no complete checkpoint" in run.log
+    assert "not a complete save" in run.log
     (last,) = json.loads(piton("ls", url, "--all", "--json").stdout)[1:]
     piton("restore", url, tmp_path / "asked", "--checkpoint", last["id"])
     assert contents(tmp_path / "asked")["checkpoint-200/model.safetensors"] == weights(200)

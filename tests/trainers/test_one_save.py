@@ -146,3 +146,21 @@ def test_lightnings_best_saves_in_subfolders_come_back_with_its_last():
         "epoch=3-val/loss=0.60.ckpt",
         "last.ckpt",
     }
+
+
+@pytest.mark.parametrize("whole_since", [0, 1, 2])
+def test_one_save_that_failed_halfway_does_not_make_half_a_save_enough(whole_since):
+    story = Story()
+    for n in range(1, 5 + whole_since):
+        story.save(n, "model.pkl", *["optimizer.pkl"] * (n != 4))
+    run = story.save(9, "model.pkl").killed(after=2)
+
+    assert run.restored()["model.pkl"] != files(9, "model.pkl")["model.pkl"]
+
+
+def test_a_file_that_every_second_save_has_is_not_awaited():
+    story = Story()
+    for n in range(1, 7):
+        story.save(n, "model.pkl", *["ema.pkl"] * (n % 2))
+
+    assert story.killed().restored() == files(6, "model.pkl") | files(5, "ema.pkl")

@@ -15,7 +15,7 @@ from piton_sidecar.runtime.status import StatusReporter
 STALL_SECONDS = 60.0
 """A file or a save that is incomplete and unchanged for this long is reported."""
 SILENCE_SECONDS = 600.0
-"""So is a directory in which no save ends for this long."""
+"""A directory in which no save ends for this long is reported."""
 SAVES_TO_REPORT = 3
 LOST_RACES_TO_REPORT = 3
 _UNREPLACED_TO_REPORT = 8
@@ -53,8 +53,9 @@ class Alarms:
         if ignored and entry.newest:
             self._status.warn_once(
                 "StepWentBack",
-                f"{entry.newest.title} has a lower step than {ignored.title}, which was restored: "
-                "the trainer seems to have ignored it; make it resume from its directory",
+                f"{entry.newest.title} has a lower step than the restored {ignored.title}, so the "
+                "trainer seems to have started afresh; make it resume from its directory, and go "
+                "back with `piton rollback`",
             )
 
     def note_skipped(self, save: Save, path: str) -> None:
@@ -95,9 +96,9 @@ class Alarms:
         if self._directory.settings.keep and len(kept) >= _UNREPLACED_TO_REPORT:
             status.warn_once(
                 "OldSavesKept",
-                f"retention does not delete {min(kept)} and its like: "
-                f"{snapshot.verdicts[min(kept)].reason}; if a newer one replaces them, "
-                "describe their names in layout.rules.checkpoints",
+                f"retention does not delete {min(kept)} or the rest of its series: "
+                f"{snapshot.verdicts[min(kept)].reason}; if a newer one replaces them, describe "
+                "their names in layout.rules.checkpoints",
             )
 
     def left_at_exit(self) -> list[str]:
@@ -112,9 +113,9 @@ class Alarms:
         if left and entry.unconfirmed:
             status.warn(
                 "IncompleteAtExit",
-                f"the trainer left files that are no complete checkpoint ({left[0]}); they are "
-                f"stored, and `piton restore {url} DIR --checkpoint {entry.unconfirmed.id}` "
-                "fetches them",
+                f"the trainer left files that are not a complete save ({left[0]}); they are "
+                f"stored as an unconfirmed snapshot, and `piton restore {url} DIR --checkpoint "
+                f"{entry.unconfirmed.id}` fetches them",
             )
         elif not entry.newest:
             where = self._directory.settings.path
@@ -126,7 +127,9 @@ class Alarms:
 
     def _report_overwrites(self, what: str) -> None:
         remedy = "save less often, under new names, or leave room on the volume for a copy"
-        self._status.problem("overwrite", "OverwrittenTooFast", f"{what}, again; {remedy}")
+        self._status.problem(
+            "overwrite", "OverwrittenTooFast", f"{what}, and that keeps happening; {remedy}"
+        )
 
     def _see(self) -> None:
         timeline, now, status = self._directory.timeline, time.monotonic(), self._status

@@ -58,7 +58,7 @@ class WatchedDirectory:
         )
 
     def look(self, *, fresh: bool = False) -> Timeline:
-        # Read first: files that were listed before the trainer's exit are not its last word.
+        # Ask for the trainer's state first: a listing from before its exit may lack its last files.
         trainer = self.trainer()
         changed, self._trainer = trainer != self._trainer, trainer
         tree, started = self.watcher.tree(fresh=fresh or changed), time.thread_time()

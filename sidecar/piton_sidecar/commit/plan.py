@@ -180,7 +180,7 @@ class Planner:
     def _spend(self, plan: CommitPlan, todo: Tree, budget: Budget) -> None:
         snapshot, linked = plan.snapshot, {stat.version for stat in plan.send_own.values()}
         limit = max(MAX_OPEN_BYTES, snapshot.candidate.size if snapshot.candidate else 0)
-        # Weights that are overwritten go together or not at all, lest two saves of them mix.
+        # Overwritten weights are sent together or not at all, so that two saves never mix.
         pairs = [p for p, stat in todo.items() if p in plan.before and names.is_state(p, stat)]
         groups = [[path] for path in todo.keys() - set(pairs)] + ([pairs] if pairs else [])
         sizes = {p: 0 if stat.version in linked else stat.size for p, stat in todo.items()}

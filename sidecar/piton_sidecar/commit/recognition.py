@@ -18,7 +18,7 @@ from piton_sidecar.layouts.tracker import Baseline
 
 
 def base_of(catalog: Catalog, entry: Entry, checkpoint: Checkpoint | None) -> Listing:
-    """Empty where it is damaged: the next commit then refers to nothing."""
+    """The files that the next commit can refer to. If their manifest is damaged, there are none."""
     snapshot = checkpoint or entry.files
     with suppress(NotFoundError, DamagedError):
         return catalog.listing(snapshot, entry) if snapshot else Listing()

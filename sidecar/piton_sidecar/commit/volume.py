@@ -11,7 +11,7 @@ from piton_sidecar.disk.tree import FileStat, Tree, describe, scan
 from piton_sidecar.runtime.node_config import read_json, write_json
 
 RESTORING = "restoring"
-"""In place of a manifest: what is on the disk may be half of a restore."""
+"""Stands in `heads` during a restore, when the disk may hold half of a checkpoint."""
 _NAME, _FORMAT_1_NAME = "volume.json", "ledger.json"
 
 _REMEMBERED_SHARES = 64

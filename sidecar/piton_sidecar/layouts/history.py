@@ -85,9 +85,11 @@ class History:
         groups = {tuple(map(id, self.samples(series))): series for series in written}
         for series in groups.values():
             samples = self.samples(series)
-            for other in samples[-1].usage if samples else ():
+            for other in {name: None for each in samples[-2:] for name in each.usage}:
                 usages = [each.usage[other] for each in samples if other in each.usage]
-                always = len(usages) == len(samples) and all(u.role in roles for u in usages)
+                always = all(usage.role in roles for usage in usages) and (
+                    len(usages) == len(samples) or self._was_skipped_once(other, series)
+                )
                 if always and not self._only_happens_to_precede(other, series):
                     found.setdefault(other, usages)
         return found
@@ -150,6 +152,11 @@ class History:
             )
         except (ValueError, TypeError, LookupError, AttributeError, RecursionError, OverflowError):
             return cls()
+
+    def _was_skipped_once(self, other: str, series: str) -> bool:
+        """One save that failed halfway is no change of habit."""
+        had = [other in each.usage for each in self.patterns[-_RECENT:] if each.wrote(series)]
+        return had.count(False) == 1 and had.index(False) >= 2
 
     def _only_happens_to_precede(self, other: str, series: str) -> bool:
         """An earlier file with saves of its own may have been counted as one of those."""

@@ -49,7 +49,7 @@ def candidate_of(
     main, _ = split(save)
     files = inherited | {path: stat for part in main for path, stat in part.files.items()}
     name, folder, step = _name(main, labeller, history)
-    numbers = {part.label.identity for part in main if part.label.root}
+    numbers = {part.label.counter.order for part in main if part.label.root}
     for part in (*save.leading.values(), *save.trailing.values()):
         if _is_own(save, part, name, numbers, labeller, history) and not _stays_open(
             save, part, directory
@@ -87,7 +87,7 @@ def _is_own(
         return labeller.is_heuristic or not labeller.rules.checkpoints
     light = sum(each.size for each in part.files.values()) <= _LIGHT_BYTES
     if part.label.root:
-        return part.label.identity in numbers and not names.lies_in(path, names.SOURCES)
+        return part.label.counter.order in numbers and not names.lies_in(path, names.SOURCES)
     in_folder = name == FIXED_NAME or path.startswith(f"{name}/")
     return in_folder and light and not names.lies_in(path, names.SOURCES)
 

@@ -70,9 +70,8 @@ class Scratch:
                 wait = max(0.05, present)
             else:
                 wait = QUIET_SECONDS if names.is_state(path, part.files[path]) else _MARKER_SECONDS
-            # One with content that goes just as the next save begins may be rotation's first.
-            empty = wait == _MARKER_SECONDS and not part.files[path].size
-            lapsed = ended and (absent >= present or empty)
+            # One that goes just as the next save begins may be the first that rotation takes.
+            lapsed = ended and (absent >= present or present < _MARKER_SECONDS == wait)
             if absent >= wait or lapsed or deletion.at <= save.touched_at:
                 if len(part.files) == 1 and part.label.series not in save.usual:
                     self._history.transient.add(part.label.series)
@@ -87,7 +86,7 @@ class Scratch:
             return False
         if names.is_state(path, stat):
             return save.vanished[path].renamed or not save.complete or part.late
-        if stat.size and self._is_rotated(save):
+        if self._is_rotated(save):
             return False
         spans_weights = any(part.first.number < each.first.number for each in remaining)
         in_folder = part in save.parts.values()

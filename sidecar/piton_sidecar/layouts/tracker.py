@@ -361,7 +361,9 @@ class SaveTracker:
         part = save.part_with(path, series) if save else self.boundaries.between.get(series)
         if part is None or path not in part.files:
             return False
-        return path not in part.whole or not part.files[path].size
+        if not part.files[path].size:  # It had just been opened, unless it is a marker.
+            return not save or not (save.complete or self.now - save.touched_at > 1)
+        return path not in part.whole
 
     def _drop_temporary(self, path: str) -> None:
         """It was renamed as soon as it was written."""

@@ -151,6 +151,7 @@ def _follow_trainer(settings: PodSettings, control: Control) -> None:
         if disrupted.exists():
             control.hurry()
         if code:
+            control.exit_code = int(code) if code.isdecimal() else None
             control.trainer_ended(succeeded=code == "0")
         time.sleep(0.2)
 

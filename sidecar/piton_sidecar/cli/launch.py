@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,12 +23,14 @@ from piton_sidecar.cli.workspace import (
 from piton_sidecar.disk.space import explaining_a_full_disk
 from piton_sidecar.runtime.child import Supervisor, environment
 from piton_sidecar.runtime.control import Control
+from piton_sidecar.runtime.hook_folder import install_hook
 from piton_sidecar.runtime.lifecycle import Role
 from piton_sidecar.runtime.node_config import NodeConfig
 from piton_sidecar.runtime.roles import make_role
 from piton_sidecar.runtime.state_dir import read_resume_args
 
 DEFAULT_PATIENCE = 60.0
+DEFAULT_GRACE = 120.0
 
 
 @dataclass(frozen=True)
@@ -69,6 +72,13 @@ def absolute(job: Job) -> Job:
     return validated(Job, spec)
 
 
+def _with_hook(folder: Path) -> str:
+    if os.pathsep in str(folder):
+        raise ConfigError(f"--hook cannot put {folder} on PYTHONPATH; use a path with no colon")
+    install_hook(folder)
+    return os.pathsep.join(filter(None, (str(folder), os.environ.get("PYTHONPATH"))))
+
+
 def launch(
     job: Job,
     command: Sequence[str],
@@ -76,6 +86,7 @@ def launch(
     place: NodeIdentity | None = None,
     lease: float = DEFAULT_LEASE,
     patience: float = DEFAULT_PATIENCE,
+    grace: float = DEFAULT_GRACE,
     role: Callable[[NodeConfig, Control], Role] = make_role,
 ) -> int:
     """The command's exit status. A follower's checkpoint path is its state directory."""
@@ -99,7 +110,11 @@ def launch(
         variables = environment(config)
         if job.nodes > 1 and not following:
             variables |= {"PET_NNODES": str(job.nodes), "PET_NODE_RANK": str(rank)}
-        control = Control(patience=patience)
+        control, notices = Control(patience=patience), []
+        control.notice.seconds = grace
+        if job.checkpoints and job.checkpoints.hook:
+            variables["PYTHONPATH"] = _with_hook(work_dir / "hook")
+            notices = [signal.SIGTERM, *([signal.SIGUSR1] if "SLURM_JOB_ID" in os.environ else [])]
         verb = "storing" if command else "receiving"
         # The progress is shown only while the command does not have the terminal.
         supervisor = Supervisor(
@@ -109,6 +124,7 @@ def launch(
             while_running=progress.shown(
                 verb, when=lambda: not (command and control.trainer_running)
             ),
+            notices=notices,
         )
         if job.checkpoints and job.checkpoints.resume_args:
             return supervisor.run(command, variables, lambda: read_resume_args(state_dir))

@@ -14,7 +14,7 @@ from piton.config import Job
 from piton.errors import ConfigError
 from piton.run.lock import DEFAULT_LEASE
 from piton_sidecar.cli import options
-from piton_sidecar.cli.launch import DEFAULT_PATIENCE, NodeIdentity, launch
+from piton_sidecar.cli.launch import DEFAULT_GRACE, DEFAULT_PATIENCE, NodeIdentity, launch
 
 log = logging.getLogger("piton")
 
@@ -51,6 +51,13 @@ _VARIABLE = re.compile(r"\$[({]?[A-Za-z_]\w*[)}]?")
     type=options.POSITIVE,
     metavar="SECONDS",
     help="Ask for a checkpoint this often. Needs --hook or piton.should_save().",
+)
+@click.option(
+    "--grace",
+    type=click.FloatRange(0.1, 86400),
+    default=DEFAULT_GRACE,
+    metavar="SECONDS",
+    help=f"How long a stop waits for the trainer's save to be stored. [{DEFAULT_GRACE:g}]",
 )
 @click.option(
     "--on-unhealthy",
@@ -116,7 +123,8 @@ def command(command: tuple[str, ...], file: Path | None, **flags: Any) -> int:
             "%s has %s, which is not expanded; pass that setting as a flag", file, variable[0]
         )
     place = _place(job, slurm, flags["node_rank"], flags["attempt"])
-    return launch(job, command, place=place, lease=flags["lease"], patience=flags["retry_for"])
+    times = {"lease": flags["lease"], "patience": flags["retry_for"], "grace": flags["grace"]}
+    return launch(job, command, place=place, **times)
 
 
 def _spec(flags: dict[str, Any]) -> dict[str, Any]:

@@ -50,9 +50,11 @@ class Committer:
 
     def advance(self, *, urgent: bool = False, backfill: bool = True) -> bool:
         """Do the most pressing piece of work. False when there is none."""
-        self._directory.look()
+        timeline = self._directory.look()
         self._due, self.busy = math.inf, True
         try:
+            if timeline.is_held:
+                return self._store_newest()
             return (
                 self._store_newest()
                 or self._store_unconfirmed(urgent)
@@ -62,6 +64,8 @@ class Committer:
         except NotYetError:
             return True
         except ChangedError as error:
+            if timeline.is_held:  # No look can show the change before the trainer ends its save.
+                return False
             self._control.sleep(self.alarms.lost_a_race(error))
             self._directory.look(fresh=True)
             return True

@@ -226,7 +226,8 @@ class Rounds:
         if not (save and save.complete):
             return trainer
         versions = {path: stat.version for path, stat in save.complete.files.items()}
-        return trainer, versions, save.moved_on, bool(save.successor and save.successor.moved_on)
+        ended = save.moved_on, save.announced, bool(save.successor and save.successor.moved_on)
+        return trainer, versions, ended
 
     def _standing_failure(self, save: Save | None) -> _Failure | None:
         failure = self._failures.get(save)

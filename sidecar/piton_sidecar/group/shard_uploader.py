@@ -119,6 +119,8 @@ class ShardUploader:
             directory.restart(layout=Layout.model_validate(fields))
         directory.look(fresh=True)
         own = self._storable(self._shares.of(name)) if name else {}
+        if name and not own and directory.timeline.is_held:
+            return Offer(problem="its trainer has not ended the save")
         if name and not request.leftovers and (problem := self._problem(name, request.id, own)):
             return Offer(problem=problem)
         side, has_more = self._side_files(request, own)

@@ -12,7 +12,7 @@ from piton_sidecar.layouts.candidates import Candidate, Problem, TrainerState
 from piton_sidecar.layouts.detection import Detector
 from piton_sidecar.layouts.history import History
 from piton_sidecar.layouts.judge import count_shares
-from piton_sidecar.layouts.saves import Save
+from piton_sidecar.layouts.saves import TICK_SECONDS, Save
 from piton_sidecar.layouts.snapshots import Snapshot, SnapshotBuilder, is_regular
 from piton_sidecar.layouts.tracker import Baseline, SaveTracker
 
@@ -45,6 +45,7 @@ class Timeline:
         self._detector.keep(self._baseline.head.files if self._baseline.head else ())
         self._unread = True
         self._whole_directory: Save | None = None
+        self._held: set[Save] | None = None
         self.tree: Tree = {}
         self.tracker = self._new_tracker()
         self.changes = 0
@@ -96,6 +97,30 @@ class Timeline:
         logs = self.tracker.unstored["log"]
         if removed or changed.keys() - logs or before != (self._verdicts(), trainer):
             self.changes += 1
+
+    @property
+    def is_held(self) -> bool:
+        """The trainer has said that it is inside a save."""
+        return self._held is not None
+
+    def hold(self, *, shows_a_part: bool) -> None:
+        """`shows_a_part`: the last listing was made inside the save, and not before it."""
+        last = self.tracker.saves[-1:]
+        if shows_a_part:
+            self._held = {save for save in last if not save.announced}
+        elif self._held is None:
+            self._held = {save for save in last if not save.complete}
+
+    def release(self, span: tuple[float, float] | None) -> None:
+        """The trainer is between saves. `span`: when its last one began and ended, as it says."""
+        self.changes += self.is_held
+        self._held = None
+        for save in self.tracker.saves[-3:] if span else ():
+            within = span and span[0] - TICK_SECONDS <= save.ended and save.began <= span[1]
+            if within and not save.announced:
+                save.announced = True
+                self.tracker.rejudge(save)
+                self.changes += 1
 
     def recheck_in(self) -> float | None:
         return self.tracker.recheck_in
@@ -183,7 +208,9 @@ class Timeline:
         return save.rank >= self.history.main_rank
 
     def _is_due(self, save: Save) -> bool:
-        return save.complete is not None and not save.passed_over and self.is_checkpoint(save)
+        if save.passed_over or save in (self._held or ()):
+            return False
+        return save.complete is not None and self.is_checkpoint(save)
 
     @staticmethod
     def _has_news(save: Save) -> bool:

@@ -5,7 +5,7 @@ import os
 import signal
 import subprocess
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from types import FrameType
 
@@ -21,6 +21,7 @@ STOP_SECONDS = 10.0
 
 _ENDING = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 _PASSING = (signal.SIGUSR1, signal.SIGUSR2)
+_NOTICES = (signal.SIGTERM, signal.SIGUSR1)
 _PR_SET_PDEATHSIG = 1
 _PRCTL = ctypes.CDLL(None).prctl
 
@@ -44,13 +45,17 @@ class Supervisor:
         *,
         while_starting: AbstractContextManager[object],
         while_running: AbstractContextManager[object],
+        notices: Collection[int] = (),
     ) -> None:
+        """`notices`: the signals that are a stop notice even before the trainer can be asked."""
         self._while_starting, self._while_running = while_starting, while_running
         self._role = role
         self._control = control
         self._child: subprocess.Popen[bytes] | None = None
         self._ended_by_us = False
         self._signals_in_flush = 0
+        self._notices = notices
+        self._was_signalled = False
 
     def run(
         self,
@@ -85,24 +90,35 @@ class Supervisor:
         try:
             # It stays in our process group, so it keeps the terminal, and dies with the group.
             self._child = subprocess.Popen(
-                command, env={**os.environ, **variables}, preexec_fn=_end_with_parent
+                command, env={**os.environ, **variables}, preexec_fn=self._prepare_child
             )
         except OSError as error:
             raise ConfigError(f"cannot run {command[0]!r}: {error.strerror}") from error
         return self._child
 
+    def _prepare_child(self) -> None:
+        # A trainer that outlived Piton would save checkpoints that nobody stores.
+        _PRCTL(_PR_SET_PDEATHSIG, signal.SIGTERM)
+        if signal.SIGUSR1 in self._notices:  # Slurm sends it to every process of a step.
+            signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+
     def _run_beside(self, child: subprocess.Popen[bytes]) -> int:
         worker = threading.Thread(target=self._work, daemon=True)
         self._control.stop_trainer = lambda: self._end(child)
         self._control.on_abort(self._control.stop_trainer)
+        notice = self._control.notice
+        notice.on_release.append(child.terminate)
+        if notice.released:  # Another node's notice came while this one started.
+            child.terminate()
         worker.start()
         status = child.wait()
+        self._control.exit_code = status = status if status >= 0 else 128 - status
         self._control.trainer_ended(succeeded=status == 0 or self._ended_by_us)
         worker.join()
         self._control.check()
         if self._ended_by_us:
             return 0
-        return status if status >= 0 else 128 - status
+        return status or (0 if notice.given_at is None else 128 + signal.SIGTERM)
 
     def _work(self) -> None:
         try:
@@ -122,6 +138,8 @@ class Supervisor:
     def _on_signal(self, number: int, _frame: FrameType | None) -> None:
         control, child = self._control, self._child
         if child and child.returncode is None:
+            if number in _NOTICES and self._take_as_notice(number):
+                return
             if number in _ENDING:
                 control.hurry()
             if not _came_from_the_terminal(number):
@@ -135,10 +153,18 @@ class Supervisor:
                 return
             control.abort(StoppedError(f"stopped by {signal.Signals(number).name}"))
 
-
-def _end_with_parent() -> None:
-    """A trainer that outlived Piton would save checkpoints that nobody stores."""
-    _PRCTL(_PR_SET_PDEATHSIG, signal.SIGTERM)
+    def _take_as_notice(self, number: int) -> bool:
+        control, notice = self._control, self._control.notice
+        if notice.is_open:  # It may be another node's, and this signal the first one here.
+            if self._was_signalled:
+                notice.release("a second signal has ended the wait for a checkpoint")
+        elif not notice.released and (number in self._notices or control.can_be_asked()):
+            control.hurry()
+            notice.give()
+        else:
+            return False
+        self._was_signalled = True
+        return True
 
 
 def _came_from_the_terminal(number: int) -> bool:

@@ -11,6 +11,7 @@ from piton_sidecar.contract import Phase
 from piton_sidecar.layouts.candidates import TrainerState
 from piton_sidecar.runtime.lifecycle import next_phase
 from piton_sidecar.runtime.status import StatusReporter
+from piton_sidecar.runtime.stop_notice import StopNotice
 
 T = TypeVar("T")
 
@@ -32,6 +33,11 @@ class Control:
         self.trainer: TrainerState = "running"
         self.started = False
         self.hurried = False
+        self.exit_code: int | None = None
+        """The trainer's, as a shell gives it, if it is known."""
+        self.notice = StopNotice()
+        self.can_be_asked: Callable[[], bool] = lambda: False
+        """Whether the trainer would save on a notice now."""
         self.gone_predecessor = ""
         """A pod of this job that the operator knows to have gone, so its lease need not run out."""
         self.error: BaseException | None = None

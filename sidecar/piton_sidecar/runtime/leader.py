@@ -17,11 +17,14 @@ from piton_sidecar.group.coordinator import (
     ReplacedError,
     name_nodes,
 )
+from piton_sidecar.group.messages import Messages
 from piton_sidecar.layouts.candidates import TrainerState
 from piton_sidecar.runtime.control import Control
+from piton_sidecar.runtime.leader_requests import LeaderRequests
 from piton_sidecar.runtime.lease import Lease, probe
 from piton_sidecar.runtime.node import TICK, Node
 from piton_sidecar.runtime.node_config import Session
+from piton_sidecar.runtime.reports import Reports
 from piton_sidecar.runtime.startup import Startup
 from piton_sidecar.runtime.status import summary
 from piton_sidecar.runtime.workers import Worker
@@ -57,6 +60,7 @@ class OrphanSweep(Worker):
 class Leader(Node):
     _lease: Lease | None = None
     _committer: Committer | None = None
+    _requests: LeaderRequests | None = None
     _publishing: "Publishing | None" = None
     _finished = False
     """By this pod's sidecar, before it restarted."""
@@ -72,10 +76,10 @@ class Leader(Node):
                 return
         self._writer = writer = self._begin(journal, session).writer
         self.config.save_session(Session(writer.entry.generation, started=True))
-        self.control.retry("store", writer.mark_ready)
-        self.status.update(last_checkpoint=summary(writer.entry.newest))
         if settings := self.config.job.checkpoints:
             self._watch_checkpoints(settings)
+        self.control.retry("store", writer.mark_ready)
+        self.status.update(last_checkpoint=summary(writer.entry.newest))
         committer = self._committer
         self.workers += [OrphanSweep(self.control, writer)] if writer.entry.epoch > 1 else []
         self.start_workers(writer.entry.generation, lambda: bool(committer and committer.busy))
@@ -89,6 +93,7 @@ class Leader(Node):
             return
         if waiting and not (committer and committer.expects_more()):
             self.waiters.answer()
+        waiting |= bool(self._requests and self._requests.is_open)
         self.rest(0.05 if waiting else min(TICK, committer.due_in() if committer else TICK))
 
     def flush(self) -> None:
@@ -154,6 +159,12 @@ class Leader(Node):
         self._committer = Committer(
             self.control, directory, self.transfer, writer, volume, self._coordinator
         )
+        messages = Messages(writer.journal, writer.entry.generation)
+        self._requests = requests = LeaderRequests(
+            self.config, self.control, messages, directory, self._committer
+        )
+        self.control.retry("store", lambda: requests.advertise(Reports()))
+        self.workers.append(requests)
         if settings.publish:
             from piton_sidecar.runtime.publishing import Publishing
 
@@ -175,11 +186,18 @@ class Leader(Node):
         if waiting and self.directory:
             self.directory.look(fresh=True)
         backfill = not self.control.hurried
-        return bool(committer and committer.advance(urgent=waiting, backfill=backfill))
+        if not (committer and self._requests):
+            return False
+        served = self._requests.is_served()
+        worked = committer.advance(urgent=waiting or served, backfill=backfill)
+        self._requests.settle(idle=served and not worked)
+        return worked
 
     def _flush_checkpoints(self, committer: Committer) -> None:
         self.control.retry("nodes", lambda: self._coordinator.read_notes(pause=0))
         committer.drain()
+        if self._requests:
+            self._requests.settle(idle=True)
         if self._trainer_state() == "succeeded":
             settings = self.config.job.checkpoints
             patience = math.inf if settings and settings.keep else BACKFILL_SECONDS

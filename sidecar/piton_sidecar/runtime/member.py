@@ -23,6 +23,7 @@ from piton_sidecar.restore.plan import resume_path
 from piton_sidecar.runtime.lease import probe
 from piton_sidecar.runtime.node import TICK, Node
 from piton_sidecar.runtime.node_config import Session
+from piton_sidecar.runtime.save_requests import STOP_POLL_SECONDS, RelayedRequests
 from piton_sidecar.runtime.status import summary
 
 IDLE_POLL = 1.05
@@ -63,6 +64,8 @@ class Member(Node):
             self._uploader = ShardUploader(
                 directory, self.transfer, self.volume, self.status, config.rank, self._messages
             )
+        if settings:
+            self.workers.append(RelayedRequests(config, control, self._messages))
         self.start_workers(
             session.generation, lambda: _round_is_open(self._entry), session.shared_paths
         )
@@ -211,23 +214,29 @@ class Member(Node):
         """Answer the open round, if there is one, and rest."""
         entry, now = self._entry, time.monotonic()
         eager = entry and _round_is_open(entry) and now - self._news_at < 3
-        if entry is None or now - self._polled_at >= (BUSY_POLL if eager else IDLE_POLL):
+        pause = BUSY_POLL if eager else IDLE_POLL
+        pause = STOP_POLL_SECONDS if self.control.notice.is_open else pause
+        if entry is None or now - self._polled_at >= pause:
             entry = self._poll()
         if entry is None or entry.generation != self._generation:
             name = entry.holder.name if entry else "another writer"
             raise LockLostError(f"{self.store.url} was taken over by {name}")
+        if entry.state != "held":
+            self.control.notice.release()
         request = entry.group.round if entry.group and entry.state == "held" else None
         if (uploader := self._uploader) and (directory := self.directory):
 
             def work() -> bool:
-                uploader.answer(request)
                 directory.look(fresh=fresh)
+                # An offer from inside a save would pass for this node's whole share.
+                if not (request and request.stage == "offer" and directory.reports.saving):
+                    uploader.answer(request)
                 uploader.report_late_files()
                 return False
 
             self.tolerate_disk(lambda: self.control.retry("shares", work))
         self.control.check()
-        self.rest(min(TICK, max(0.0, self._polled_at + IDLE_POLL - time.monotonic())))
+        self.rest(min(TICK, max(0.0, self._polled_at + pause - time.monotonic())))
         return entry
 
     def _report(self, note: Note) -> None:

@@ -11,7 +11,6 @@ from piton.errors import DiskError
 from piton.run import Checkpoint, FileRecord, Journal
 from piton.store import Store, open_store
 from piton.transfer import Transfer
-from piton_sidecar.commit.directory import WatchedDirectory
 from piton_sidecar.commit.volume import RESTORING, VolumeState
 from piton_sidecar.restore.executor import RestoreExecutor
 from piton_sidecar.runtime import resume_args
@@ -19,6 +18,8 @@ from piton_sidecar.runtime.control import Control
 from piton_sidecar.runtime.lifecycle import Role
 from piton_sidecar.runtime.mirrors import Mirrors
 from piton_sidecar.runtime.node_config import NodeConfig
+from piton_sidecar.runtime.reported_directory import ReportedDirectory
+from piton_sidecar.runtime.reports import forget_earlier_trainer
 from piton_sidecar.runtime.state_dir import Waiters, tell_resume, tell_resume_args
 from piton_sidecar.runtime.status import summary
 from piton_sidecar.runtime.workers import Worker
@@ -38,7 +39,7 @@ class Node(Role):
         self.transfer = self.transfer_for(self.store)
         self.workers: list[Worker] = []
         self.waiters = Waiters(config.state_dir, self.workers)
-        self.directory: WatchedDirectory | None = None
+        self.directory: ReportedDirectory | None = None
         self.volume = VolumeState(config.work_dir, self.store.url)
         self._news = threading.Event()
         control.on_news(self._wake)
@@ -56,6 +57,8 @@ class Node(Role):
     def prepare_disk(self, *, started: bool) -> None:
         config = self.config
         config.make_directories()
+        if not started:
+            forget_earlier_trainer(config.state_dir)
         self.volume = VolumeState.load(config.work_dir, self.store.url) or self.volume
         if config.job.inputs and not started:
             from piton_sidecar.inputs import fetch_inputs
@@ -63,13 +66,13 @@ class Node(Role):
             inputs = [(each.url, config.local(each.path)) for each in config.job.inputs]
             self.control.retry("inputs", lambda: fetch_inputs(config.job.storage, inputs))
 
-    def watch(self, settings: Checkpoints) -> WatchedDirectory:
+    def watch(self, settings: Checkpoints) -> ReportedDirectory:
         """Replaces the last one. Only once no earlier process can be using the pins."""
         if self.directory:
             self.directory.watcher.close()
         shutil.rmtree(self.config.work_dir / "pins", ignore_errors=True)
-        root = self.config.local(settings.path)
-        self.directory = WatchedDirectory(root, self.config.work_dir, settings)
+        config, root = self.config, self.config.local(settings.path)
+        self.directory = ReportedDirectory(root, config.work_dir, settings, config.state_dir)
         return self.directory
 
     def restorer(self, settings: Checkpoints) -> RestoreExecutor:

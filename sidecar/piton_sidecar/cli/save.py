@@ -1,0 +1,120 @@
+"""`piton save`."""
+
+import logging
+import secrets
+import time
+from contextlib import suppress
+
+import click
+
+from piton.errors import NotFoundError, PitonError, StoreError
+from piton.run import Entry, Liveness
+from piton.run.entry import Record
+from piton_sidecar.cli import options, output
+from piton_sidecar.cli.client import RunClient
+from piton_sidecar.group.messages import Messages, R
+from piton_sidecar.group.save_messages import ANSWERS, ASKS, AVAILABILITY_KEY, Answer, Availability
+
+log = logging.getLogger("piton")
+
+DEFAULT_TIMEOUT = 1800.0
+_NOT_LISTENING = (
+    "it does not listen for requests; start it with --hook or checkpoints.hook, "
+    "or call piton.should_save() in its loop"
+)
+
+
+class NotSavedError(PitonError):
+    """The running job made no checkpoint."""
+
+    reason = "NotSaved"
+
+
+@click.command()
+@options.url
+@click.option(
+    "--timeout",
+    type=click.FloatRange(min=0, min_open=True),
+    default=DEFAULT_TIMEOUT,
+    metavar="SECONDS",
+    help=f"How long to wait for the checkpoint. [{DEFAULT_TIMEOUT:g}]",
+)
+@options.as_json
+def command(url: str, timeout: float, as_json: bool) -> None:
+    """Ask the running job for a checkpoint, and wait until it is stored.
+
+    The job needs the hook, or a loop that calls piton.should_save().
+
+    \b
+    Example:
+      piton save s3://training/gpt
+    """
+    client = RunClient(url)
+    checkpoint_id = _Asker(client, timeout).ask()
+    entry = client.newest()
+    checkpoint = entry.find(checkpoint_id) or entry.newest  # It may have been revised since.
+    if checkpoint is None:
+        raise NotSavedError(f"{client.store.url} has lost {checkpoint_id}; see the job's log")
+    if as_json:
+        output.echo_json(output.describe(checkpoint, client.store.url))
+    else:
+        output.echo(f"stored {checkpoint.title} ({output.size(checkpoint.bytes)})")
+
+
+class _Asker:
+    """A request belongs to one generation, so a restarted job never serves it."""
+
+    def __init__(self, client: RunClient, timeout: float) -> None:
+        self._client, self._url, self._timeout = client, client.store.url, timeout
+        self._entry: Entry = client.newest()
+        self._generation = self._entry.generation
+        self._messages = Messages(client.journal, self._generation)
+        self._liveness = Liveness(client.store)
+        self._token, self._since = secrets.token_hex(8), time.monotonic()
+        self._asked = self._told_of_the_start = False
+
+    def ask(self) -> str:
+        control = self._client.control
+        try:
+            while not (answer := control.retry("store", self._poll)):
+                waited = time.monotonic() - self._since
+                if waited > self._timeout:
+                    raise NotSavedError(
+                        f"{self._url} stored no checkpoint in {self._timeout:g} s; "
+                        "check that the job is training, or raise --timeout"
+                    )
+                control.sleep(min(2.0, 0.1 + waited / 20))
+        finally:
+            with suppress(StoreError):
+                keys = [f"{folder}/{self._token}" for folder in (ASKS, ANSWERS)]
+                self._messages.delete(keys if self._asked else ())
+        if not answer.checkpoint:
+            raise NotSavedError(f"the save of {self._url} is not stored: {answer.problem}")
+        return answer.checkpoint
+
+    def _poll(self) -> Answer | None:
+        entry = self._entry = self._client.journal.after(self._entry) or self._entry
+        if answer := self._read(f"{ANSWERS}/{self._token}", Answer):
+            return answer
+        if entry.generation != self._generation:
+            raise NotSavedError(f"the job of {self._url} restarted before it saved; ask again")
+        if self._liveness.observe(entry) != "alive":
+            raise NotSavedError(f"no job is running at {self._url}; see `piton status`")
+        availability = self._read(AVAILABILITY_KEY, Availability)
+        refusal = availability.refusal if availability else entry.ready and _NOT_LISTENING
+        # A loop that has just begun to call should_save() needs a moment to be noticed.
+        if refusal and (availability or time.monotonic() - self._since > 1.5):
+            raise NotSavedError(f"the trainer of {self._url} cannot be asked to save: {refusal}")
+        if availability and not self._asked:
+            self._asked = True
+            self._messages.post(f"{ASKS}/{self._token}", Record())
+        if availability and not (availability.listens or self._told_of_the_start):
+            self._told_of_the_start = True
+            log.info("waiting for the trainer's first step")
+        return None
+
+    def _read(self, key: str, model: type[R]) -> R | None:
+        try:
+            return self._messages.read(key, model)
+        except NotFoundError:
+            return None

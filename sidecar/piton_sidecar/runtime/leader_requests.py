@@ -1,0 +1,191 @@
+"""Node 0 decides when the trainers are asked to save, and sees each request through to a commit.
+
+A request comes from a stop notice on any node, from `piton save`, or from `saveEverySeconds`.
+"""
+
+import logging
+import secrets
+import time
+from dataclasses import dataclass, field
+
+from piton.hook.files import Request
+from piton_sidecar.commit.committer import Committer
+from piton_sidecar.group.messages import Messages
+from piton_sidecar.group.save_messages import (
+    ANSWERS,
+    ASKS,
+    AVAILABILITY_KEY,
+    CURRENT_KEY,
+    STOP,
+    Answer,
+    Availability,
+    Current,
+)
+from piton_sidecar.layouts.saves import TICK_SECONDS
+from piton_sidecar.runtime.control import Control
+from piton_sidecar.runtime.node_config import NodeConfig
+from piton_sidecar.runtime.reported_directory import ReportedDirectory
+from piton_sidecar.runtime.reports import Reports, read_reports
+from piton_sidecar.runtime.save_requests import SaveRequests
+
+log = logging.getLogger("piton")
+
+PATIENCE_SECONDS = 900.0
+"""Then a trainer that does not listen, or does not save, gets a warning."""
+NO_LISTENER = (
+    "it saves without Hugging Face's Trainer or Lightning under the hook, and does not call "
+    "piton.should_save(); add that call to its loop"
+)
+
+
+@dataclass
+class _OpenRequest:
+    id: str
+    askers: set[str]
+    opened_at: float = field(default_factory=time.monotonic)
+    opened_time: float = field(default_factory=time.time)
+    answer: Answer | None = None
+
+
+class LeaderRequests(SaveRequests):
+    """`is_served` and `settle` are for the thread that commits."""
+
+    def __init__(
+        self,
+        config: NodeConfig,
+        control: Control,
+        messages: Messages,
+        directory: ReportedDirectory,
+        committer: Committer,
+    ) -> None:
+        super().__init__(config, control, messages)
+        self._directory, self._committer = directory, committer
+        self._open: _OpenRequest | None = None
+        self._availability: Availability | None = None
+        self._current: Current | None = None
+        self._has_listened = False
+        self._started_at = self._saved_at = time.monotonic()
+        self._newest = committer.commits.entry.newest
+        self._saves_unasked = 0
+
+    @property
+    def is_open(self) -> bool:
+        return self._open is not None and self._open.answer is None
+
+    def is_served(self) -> bool:
+        request = self._open
+        return bool(request and self.is_open and self._directory.reports.has_served(request.id))
+
+    def settle(self, *, idle: bool) -> None:
+        """`idle`: the committer has just found nothing to do."""
+        request = self._open
+        if request and self.is_open and (answer := self._outcome(request, idle)):
+            request.answer = answer
+            self.wake()
+
+    def step(self, *, thorough: bool, final: bool) -> None:
+        reports, request = read_reports(self.config.state_dir), self._open
+        self._note_time(reports)
+        if request and (final or not (reports.listens or reports.has_served(request.id))):
+            request.answer = request.answer or Answer(problem="the training ended before it saved")
+        if request and request.answer:
+            self._close(request, request.answer)
+        if final or self.notice.released:
+            self.notice.release()
+            return
+        self.advertise(reports)
+        if reports.can_be_asked(self.config.job.nodes):
+            self._open_next()
+        elif not self._open:
+            self.notice.release()
+        self._warn(reports)
+
+    def advertise(self, reports: Reports) -> None:
+        """Tell `piton save` whether to wait."""
+        settings, refusal = self._directory.settings, reports.refusal(self.config.job.nodes)
+        if not (settings.hook or settings.save_every_seconds or self._has_listened):
+            return
+        refusal = refusal or (NO_LISTENER if self._saves_unasked else None)
+        availability = Availability(refusal=refusal, listens=reports.listens)
+        if availability != self._availability:
+            self.messages.post(AVAILABILITY_KEY, availability)
+            self._availability = availability
+
+    def _note_time(self, reports: Reports) -> None:
+        newest = self._committer.commits.entry.newest
+        has_saved = newest is not None and (not self._newest or newest.id != self._newest.id)
+        self._has_listened |= any(each.listens or each.served for each in reports.all)
+        # Steps tell a save from a revision, which a start-up's side files can cause.
+        if has_saved and not (self._newest and newest and newest.name == self._newest.name != "."):
+            self._saves_unasked += 1
+            self._saved_at = time.monotonic()
+        if not reports.listens:
+            self._saved_at = time.monotonic()
+        self._saves_unasked *= not self._has_listened
+        self._newest = newest
+
+    def _open_next(self) -> None:
+        if not (self._open and self._open.id == STOP):
+            askers = {key.rpartition("/")[2] for key in self.messages.keys(ASKS)}
+            if STOP in askers:
+                self.hear_of_a_stop()
+            period = self._directory.settings.save_every_seconds
+            is_due = period and time.monotonic() - self._saved_at >= period
+            if self.notice.is_open:
+                self._open = _OpenRequest(STOP, askers - {STOP})
+            elif not self._open and (askers or is_due):
+                self._open = _OpenRequest(secrets.token_hex(8), askers)
+                self.ask_trainer(Request(self._open.id))
+        if self._open:
+            self._tell_other_nodes(Current(id=self._open.id))
+
+    def _tell_other_nodes(self, current: Current) -> None:
+        if self.config.job.nodes > 1 and current != self._current:
+            self.messages.post(CURRENT_KEY, current)
+            self._current = current
+
+    def _close(self, request: _OpenRequest, answer: Answer) -> None:
+        self.ask_trainer(None)
+        self._tell_other_nodes(Current(id=request.id, done=True))
+        for asker in request.askers:
+            self.messages.post(f"{ANSWERS}/{asker}", answer)
+        if request.askers:
+            self.messages.delete(f"{ASKS}/{asker}" for asker in request.askers)
+        self._open, self._saved_at = None, time.monotonic()
+        if self.control.trainer != "succeeded":
+            problem = answer.problem and f"the requested save is not stored: {answer.problem}"
+            self.control.status.warn("SaveFailed", problem)
+        if request.id == STOP:
+            if answer.checkpoint and self.notice.given_at:
+                seconds = time.time() - self.notice.given_at
+                log.info("the save was stored %.1f s after the stop notice", seconds)
+            self.notice.release()
+
+    def _outcome(self, request: _OpenRequest, idle: bool) -> Answer | None:
+        reports, timeline = self._directory.reports, self._directory.timeline
+        if any(each.failed and each.began_at >= request.opened_time for each in reports.all):
+            return Answer(problem="it raised an exception; see the trainer's log")
+        if not reports.has_served(request.id):
+            return None
+        head, span = timeline.head, reports.last_save
+        later = next(iter(timeline.unstored()), None) or timeline.pending()
+        if head and head.checkpoint_id:
+            is_last = not (later or timeline.is_held) and head.touched_at >= request.opened_at
+            if is_last or (span and head.ended >= span[0] - TICK_SECONDS):
+                return Answer(checkpoint=head.checkpoint_id)
+        if not idle or timeline.is_held or self._committer.expects_more():
+            return None
+        path = self._directory.settings.path
+        return Answer(problem=later.why if later else f"the trainer saved no weights in {path}")
+
+    def _warn(self, reports: Reports) -> None:
+        now, request = time.monotonic(), self._open
+        why = self._availability.refusal if self._availability else None
+        if request and now - request.opened_at > PATIENCE_SECONDS:
+            served = reports.has_served(request.id)
+            why = None if served else "it has not answered; every rank must call should_save()"
+        elif self._availability and not (why or self._has_listened):
+            is_late = now - self._started_at > PATIENCE_SECONDS
+            why = "it has not begun to listen; is it still starting?" if is_late else None
+        message = why and f"the trainer cannot be asked to save: {why}"
+        self.control.status.warn("CannotAskToSave", message)

@@ -1,0 +1,119 @@
+"""What the trainer's processes report through the hook or `piton.saving()`. It is untrusted."""
+
+import fcntl
+import functools
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic import TypeAdapter, ValidationError
+
+from piton.hook.files import REPORT_PREFIX, REQUEST_FILE, Report
+
+_MAX_BYTES = 4096
+
+
+@dataclass(frozen=True)
+class Reports:
+    """Of this node, at one moment."""
+
+    live: tuple[Report, ...] = ()
+    ended: tuple[Report, ...] = ()
+
+    @property
+    def all(self) -> tuple[Report, ...]:
+        return self.live + self.ended
+
+    @property
+    def saving(self) -> bool:
+        return any(each.saving for each in self.live)
+
+    @property
+    def torn(self) -> bool:
+        """A save raised an exception or its process died, and no save has made up for it."""
+        broken = [r for r in self.ended if r.saving] + [r for r in self.all if r.failed]
+        return any(
+            not any(other.saves and other.started_at > each.began_at for other in self.all)
+            for each in broken
+        )
+
+    @property
+    def saves(self) -> int:
+        return sum(each.saves for each in self.all)
+
+    @property
+    def last_save(self) -> tuple[float, float] | None:
+        """From the first beginning to the last end of the processes' latest common save."""
+        spans = [each.last_save for each in self.all if each.last_save]
+        if not spans:
+            return None
+        began, ended = max(spans, key=lambda span: span[1])
+        return min(start for start, end in spans if end >= began), ended
+
+    @property
+    def listens(self) -> bool:
+        return any(each.listens for each in self.live)
+
+    def has_served(self, request_id: str) -> bool:
+        return any(each.served == request_id for each in self.all)
+
+    def refusal(self, nodes: int) -> str | None:
+        """Why a trainer that listens must not be asked."""
+        if any(each.listens and each.ranks < nodes for each in self.live):
+            return (
+                "its processes have no torch.distributed process group in which to agree on a "
+                "step; create one before the first call of piton.should_save()"
+            )
+        return None
+
+    def can_be_asked(self, nodes: int) -> bool:
+        return self.listens and not self.refusal(nodes)
+
+
+def read_reports(state_dir: Path) -> Reports:
+    live, ended = list[Report](), list[Report]()
+    for path in _own_files(state_dir):
+        if path.suffix == ".json":
+            with suppress(OSError, ValidationError):
+                is_alive = _is_locked(path.with_suffix(".lock"))
+                with _opened(path) as descriptor:
+                    report = _adapter().validate_json(os.read(descriptor, _MAX_BYTES))
+                (live if is_alive else ended).append(report)
+    return Reports(tuple(live), tuple(ended))
+
+
+def forget_earlier_trainer(state_dir: Path) -> None:
+    for path in (*_own_files(state_dir), state_dir / REQUEST_FILE):
+        path.unlink(missing_ok=True)
+
+
+@functools.cache
+def _adapter() -> TypeAdapter[Report]:
+    return TypeAdapter(Report)
+
+
+def _own_files(state_dir: Path) -> list[Path]:
+    try:
+        return [state_dir / n for n in sorted(os.listdir(state_dir)) if n.startswith(REPORT_PREFIX)]
+    except OSError:
+        return []
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[int]:
+    descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+def _is_locked(path: Path) -> bool:
+    with _opened(path) as descriptor:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except OSError:  # Also where there are no locks, and a process cannot be seen to end.
+            return True
+    return False

@@ -1,0 +1,104 @@
+"""Passes requests to save on to this node's trainer."""
+
+import logging
+import threading
+import time
+from contextlib import suppress
+from dataclasses import asdict
+
+from piton.errors import NotFoundError
+from piton.hook.files import REQUEST_FILE, Request
+from piton.run.entry import Record
+from piton_sidecar.group.messages import Messages
+from piton_sidecar.group.save_messages import ASKS, CURRENT_KEY, STOP, Current
+from piton_sidecar.runtime.control import Control
+from piton_sidecar.runtime.node_config import NodeConfig, write_json
+from piton_sidecar.runtime.reports import read_reports
+from piton_sidecar.runtime.workers import Worker
+
+log = logging.getLogger("piton")
+
+POLL_SECONDS, STOP_POLL_SECONDS = 0.5, 0.1
+SIGNAL_SECONDS = 5.0
+"""How long a trainer still waits for a SIGTERM that has been let through."""
+
+
+class SaveRequests(Worker):
+    """It sends nothing to the store for a trainer that cannot be asked."""
+
+    topic = "save requests"
+
+    def __init__(self, config: NodeConfig, control: Control, messages: Messages) -> None:
+        super().__init__(control)
+        self.config, self.messages, self.notice = config, messages, control.notice
+        self._lock = threading.RLock()
+        self._written: Request | None = None
+        control.can_be_asked = self.can_be_asked
+        self.notice.on_give.append(self._on_notice)
+        self.notice.on_release.append(self._on_release)
+
+    def can_be_asked(self) -> bool:
+        return read_reports(self.config.state_dir).can_be_asked(self.config.job.nodes)
+
+    def start(self) -> None:
+        if self.notice.is_open:
+            self._on_notice()
+        super().start()
+
+    def wait(self, timeout: float) -> None:
+        super().wait(STOP_POLL_SECONDS if self.notice.is_open else POLL_SECONDS)
+
+    def ask_trainer(self, request: Request | None) -> None:
+        """None withdraws the request. Nothing replaces that of a stop notice."""
+        with self._lock:
+            is_stopping = self._written and self._written.id == STOP
+            if request == self._written or (is_stopping and not (request and request.id == STOP)):
+                return
+            path = self.config.state_dir / REQUEST_FILE
+            try:
+                write_json(path, asdict(request)) if request else path.unlink(missing_ok=True)
+            except OSError as error:
+                self.control.status.warn("SaveFailed", f"cannot ask the trainer to save: {error}")
+            else:
+                self._written = request
+
+    def hear_of_a_stop(self) -> None:
+        self.control.hurry()
+        self.notice.give()
+
+    def _on_notice(self) -> None:
+        """Not on the worker's thread, which a silent store may keep busy."""
+        if not self.can_be_asked():  # It is starting or ending, so there is no work to lose.
+            self.notice.release()
+            return
+        log.info("stop notice: asking the trainer to save")
+        seconds = self.notice.seconds
+        self.ask_trainer(Request(STOP, seconds and time.time() + seconds + SIGNAL_SECONDS))
+        self.wake()
+
+    def _on_release(self) -> None:
+        if self._written and self._written.pause_until:
+            self.ask_trainer(Request(STOP, time.time() + SIGNAL_SECONDS))
+
+
+class RelayedRequests(SaveRequests):
+    """On a node other than 0, which makes the requests and says when they are done."""
+
+    _told_node_0 = False
+
+    def step(self, *, thorough: bool, final: bool) -> None:
+        if final or self.notice.released or not self.can_be_asked():
+            self.notice.release()
+            return
+        current = None
+        with suppress(NotFoundError):
+            current = self.messages.read(CURRENT_KEY, Current)
+        if current and current.id == STOP:
+            self.hear_of_a_stop()
+            if current.done:
+                self.notice.release()
+        elif self.notice.is_open and not self._told_node_0:
+            self.messages.post(f"{ASKS}/{STOP}", Record())
+            self._told_node_0 = True
+        else:
+            self.ask_trainer(Request(current.id) if current and not current.done else None)

@@ -93,15 +93,18 @@ def _play(config: NodeConfig, control: Control) -> Outcome:
     control.started |= resuming
     if error and not isinstance(error, PitonError):
         raise error
-    last = control.status.read().last_checkpoint
+    status = control.status.read()
+    last, totals = status.last_checkpoint, status.totals
     if not isinstance(error, PitonError) or isinstance(error, StoppedError):
-        return Outcome(stored=not error and control.trainer == "succeeded", last_checkpoint=last)
+        stored = not error and control.trainer == "succeeded"
+        return Outcome(stored=stored, last_checkpoint=last, totals=totals)
     unstorable = isinstance(error, DiskError) and control.trainer == "succeeded"
     return Outcome(
         stored=False,
         fatal=notice(error.reason, str(error)),
         retry=not (isinstance(error, _LASTING) or unstorable),
         last_checkpoint=last,
+        totals=totals,
     )
 
 
@@ -135,6 +138,8 @@ def _config(settings: PodSettings) -> NodeConfig:
         session_file=control_dir / "session.json",
         dead_token=token,
         expected_checkpoint=settings.expected_checkpoint,
+        previous_ending=settings.previous_ending,
+        gpus=settings.gpus,
         open_permissions=settings.open_permissions,
     )
 

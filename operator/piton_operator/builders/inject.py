@@ -97,6 +97,8 @@ def inject(
         open_permissions="runAsUser" not in user,
         log_format=defaults.log_format,
         expected_checkpoint=_expected_checkpoint(training_job),
+        previous_ending=(training_job.get("status") or {}).get("lastAttempt", {}).get("reason"),
+        gpus=_gpus(trainer),
     )
     env = _sidecar_variables(spec, placement, settings)
     env += _mount_variables(trainer, mounts, ours={variable["name"] for variable in env})
@@ -131,6 +133,12 @@ def _expected_checkpoint(training_job: Object) -> str | None:
     """So that a run whose checkpoints have vanished does not start again from step 0."""
     last = (training_job.get("status") or {}).get("lastCheckpoint")
     return last["name"] if last and saves_checkpoints(training_job) else None
+
+
+def _gpus(trainer: Object) -> int | None:
+    limits = trainer.get("resources", {}).get("limits", {})
+    counts = [str(count) for name, count in limits.items() if name.endswith(".com/gpu")]
+    return sum(int(count) for count in counts if count.isdecimal() and len(count) < 5) or None
 
 
 def _sidecar_position(pod: Object, trainer: Object, placement: NodePlacement) -> int:

@@ -31,6 +31,10 @@ class NodeConfig:
     open_permissions: bool = False
     expected_checkpoint: str | None = None
     """One that the job is known to have stored, so that an empty run is an error."""
+    previous_ending: str | None = None
+    """Why the launch before this one ended, as the operator saw it."""
+    gpus: int | None = None
+    """Of this node's trainer."""
 
     def local(self, path: str) -> Path:
         return Path(self.paths.get(path, path))

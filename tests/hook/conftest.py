@@ -17,11 +17,11 @@ LOOP = [sys.executable, TRAINERS / "loop.py"]
 class Job(Run):
     """One `piton run` with a real trainer, whose HOME holds the files that the test gives it."""
 
-    def __init__(self, home, url, flags, command, *, env=None, files=()):
+    def __init__(self, home, url, flags, command, *, env=None, files=None):
         home.mkdir(parents=True)
         self.home, self.url, self.directory = home, url, home.parent / "out"
-        for name in files:
-            (home / name).touch()
+        for name, text in (files or {}).items():
+            (home / name).write_text(text)
         arguments = ["run", "--store", url, "--checkpoints", self.directory, "--lease", 3, *flags]
         with (home / "log").open("w") as log:
             self.process = subprocess.Popen(

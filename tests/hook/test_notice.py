@@ -36,7 +36,7 @@ def test_slurms_signal_to_every_process_is_a_notice(start, url):
 
 
 def test_a_notice_during_the_start_stops_at_once(start, url):
-    job = start("--hook", args=["--exit-0"], files=["start"])
+    job = start("--hook", args=["--exit-0"], files={"start": ""})
     job.says("held at start")
 
     job.signal(signal.SIGTERM).ends(STOPPED)
@@ -46,7 +46,7 @@ def test_a_notice_during_the_start_stops_at_once(start, url):
 
 @pytest.mark.parametrize("place", ["mid-save", "evaluation"])
 def test_a_notice_waits_for_what_the_trainer_is_doing(start, url, place):
-    job = start(args=["--save-at", 2], files=["mid-save"])
+    job = start(args=["--save-at", 2], files={"mid-save": ""})
     job.says("held at mid-save")
     (job.home / "mid-save").rename(job.home / place)
     job.says(f"held at {place}")
@@ -60,7 +60,7 @@ def test_a_notice_waits_for_what_the_trainer_is_doing(start, url, place):
 
 @pytest.mark.parametrize("limit", ["grace", "second signal"])
 def test_the_wait_ends_and_the_cut_save_is_not_stored(start, url, limit):
-    job = start("--grace", 1 if limit == "grace" else 600, args=["--exit-0"], files=["mid-save"])
+    job = start("--grace", 1 if limit == "grace" else 600, args=["--exit-0"], files={"mid-save": ""})
     job.trains().signal(signal.SIGTERM)
     if limit == "second signal":
         job.says("held at mid-save")

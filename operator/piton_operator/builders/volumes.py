@@ -92,7 +92,10 @@ def _refuse_mounts_inside(name: str, path: PurePosixPath, mounts: list[Object]) 
 def _writable_volume(name: str, mount: Object, volumes: dict[str, Object]) -> Object:
     volume = volumes.get(mount["name"])
     if volume is None:
-        raise RefusedError(f"spec.{name} is on volume {mount['name']}, which the pod lacks")
+        raise RefusedError(
+            f"spec.{name} is on volume {mount['name']}, which the pod lacks; add it to the pod's "
+            "volumes"
+        )
     if READ_ONLY_KINDS & volume.keys():
         raise RefusedError(f"spec.{name} is on the read-only volume {mount['name']}; move it")
     return volume

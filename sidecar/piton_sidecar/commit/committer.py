@@ -189,7 +189,10 @@ class Committer:
         )
 
     def _is_worth_sending_early(self, save: Save) -> bool:
-        """So that little is left when the save ends. It must not displace a fuller snapshot."""
+        """Whether to upload a save's whole files before it ends.
+
+        That must not replace an unconfirmed snapshot that has more.
+        """
         directory, commits = self._directory, self.commits
         on_disk, other = directory.timeline.tracker.directory, commits.unconfirmed_save
         if commits.rounds.others or commits.executor.copies_first:
@@ -258,7 +261,7 @@ class Committer:
 
     @contextmanager
     def _yielding(self) -> Iterator[Callable[[], bool]]:
-        """Other uploads make way for a new save, but not twice in a row, lest they never end."""
+        """Other uploads make way for a new save, but never twice in a row, so that they end."""
         may_yield, self._was_interrupted = not self._was_interrupted, False
 
         def interrupted() -> bool:

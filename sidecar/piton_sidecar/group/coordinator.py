@@ -41,7 +41,11 @@ class Coordinator:
     def __init__(
         self, control: Control, writer: Writer, nodes: int, rivals: set[str] | None = None
     ) -> None:
-        """`rivals` outlives the generation, so that two true duplicates cannot take turns."""
+        """`rivals` are the processes that found their rank claimed.
+
+        The set outlives the generation, so that two with one rank cannot replace each other for
+        ever.
+        """
         self._control = control
         self._writer = writer
         self._messages = Messages(writer.journal, writer.entry.generation)
@@ -136,14 +140,21 @@ class Coordinator:
             self.note_remains(note.rank, note)
         elif note.kind == "failed":
             self.failed.add(note.rank)
-            status.warn(NodeFailedError.reason, f"the trainer failed on {name_nodes(self.failed)}")
+            status.warn(
+                NodeFailedError.reason,
+                f"the trainer failed on {name_nodes(self.failed)}; see the log there",
+            )
         elif note.kind == "late" and note.after:
             self.on_late(note.after)
         elif note.token and note.token not in self._rivals:
             self._rivals.add(note.token)
             if not self._writer.entry.ready:
                 raise ReplacedError(f"node {note.rank} was replaced")
-            status.warn("DuplicateRank", f"a second process wants to be node {note.rank}")
+            status.warn(
+                "DuplicateRank",
+                f"a second process wants to be node {note.rank} and will not start; give each "
+                "node its own rank",
+            )
 
     def _announce(self, **changes: object) -> None:
         self._writer.settle()

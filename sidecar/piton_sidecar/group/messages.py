@@ -82,7 +82,7 @@ class Note(Record):
 
 
 class Messages:
-    """The folder of one generation, so that no pod of another is ever heard."""
+    """Messages lie in a folder for each generation, so those of earlier pods are never read."""
 
     def __init__(self, journal: Journal, generation: str) -> None:
         self._journal = journal

@@ -93,7 +93,9 @@ class Supervisor:
                 command, env={**os.environ, **variables}, preexec_fn=self._prepare_child
             )
         except OSError as error:
-            raise ConfigError(f"cannot run {command[0]!r}: {error.strerror}") from error
+            raise ConfigError(
+                f"cannot run {command[0]!r}: {error.strerror}; check its mode and its #! line"
+            ) from error
         return self._child
 
     def _prepare_child(self) -> None:

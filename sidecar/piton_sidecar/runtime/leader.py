@@ -53,7 +53,10 @@ class OrphanSweep(Worker):
         try:
             self._writer.delete_orphans()
         except StoreError as error:
-            message = f"cannot delete what earlier writers left: {error}"
+            message = (
+                f"cannot delete what earlier writers left: {error}; `piton prune` deletes it once "
+                "the store allows that"
+            )
             self.control.status.warn("PruneFailed", message)
 
 
@@ -117,7 +120,9 @@ class Leader(Node):
             self._lease.release(finished=succeeded)
         if self.control.trainer == "succeeded" and not succeeded:
             missing = group.failed or group.others - group.done
-            raise NodeFailedError(f"the trainer did not succeed on {name_nodes(missing)}")
+            raise NodeFailedError(
+                f"the trainer did not succeed on {name_nodes(missing)}; see the log there"
+            )
 
     def close(self) -> None:
         super().close()

@@ -95,7 +95,10 @@ class Member(Node):
         generation, messages = entry.generation, Messages(self._journal, entry.generation)
         nodes = entry.group.nodes if entry.group else 1
         if nodes != config.job.nodes:
-            raise ConfigError(f"node 0 has {nodes} nodes and this one {config.job.nodes}")
+            raise ConfigError(
+                f"node 0 has {nodes} nodes and this one {config.job.nodes}; give all the same "
+                "--nodes"
+            )
         self._claim(messages, generation)
         restorer, chosen, start, shared = None, None, None, []
         settings = config.job.checkpoints
@@ -113,7 +116,10 @@ class Member(Node):
                 else:
                     entry = self._await("to start the group", _later_than(entry), generation)
             if self._damage:  # A restarted sidecar can meet what its first restore did not.
-                raise NodeFailedError(f"cannot restore what the others began from: {self._damage}")
+                raise NodeFailedError(
+                    "cannot restore the checkpoint that the other nodes started from: "
+                    f"{self._damage}; restart all nodes"
+                )
             if start and restorer and settings:
                 self.install(restorer, settings, start.kind, chosen, head="shared by nodes")
             elif start:
@@ -126,7 +132,10 @@ class Member(Node):
     def _is_my_launch(self, entry: Entry) -> bool:
         me, other = self.config.holder, entry.holder
         if me.job == other.job and (other.attempt_number or 0) > (me.attempt_number or 0):
-            raise LockLostError(f"{self.store.url} belongs to a later attempt, {other.name}")
+            raise LockLostError(
+                f"{self.store.url} belongs to a later attempt, {other.name}; this attempt stops, "
+                "and that needs no action"
+            )
         return entry.state == "held" and (me.job, me.attempt) == (other.job, other.attempt)
 
     def _claim(self, messages: Messages, generation: str) -> None:
@@ -220,7 +229,10 @@ class Member(Node):
             entry = self._poll()
         if entry is None or entry.generation != self._generation:
             name = entry.holder.name if entry else "another writer"
-            raise LockLostError(f"{self.store.url} was taken over by {name}")
+            raise LockLostError(
+                f"{self.store.url} was taken over by {name}; if that is another job, give each "
+                "job a URL of its own"
+            )
         if entry.state != "held":
             self.control.notice.release()
         request = entry.group.round if entry.group and entry.state == "held" else None
@@ -263,7 +275,9 @@ class Member(Node):
                 if self.control.retry("store", lambda: liveness.observe(self._entry)) == "silent":
                     break
         if entry.state != "finished":
-            raise NodeFailedError(f"node 0 ({entry.holder.name}) ended without finishing the run")
+            raise NodeFailedError(
+                f"node 0 ({entry.holder.name}) ended without finishing the run; see its log"
+            )
 
     def _leave(self) -> None:
         self._report(Note(kind="failed", rank=self.config.rank))

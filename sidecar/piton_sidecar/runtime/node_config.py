@@ -25,7 +25,7 @@ class NodeConfig:
     paths: Mapping[str, str] = field(default_factory=dict)
     """Where this process finds the trainer's directories, if that is elsewhere."""
     session_file: Path | None = None
-    """Lives as long as the trainer can, so a restarted sidecar knows that it is one."""
+    """A file that lasts as long as the pod, by which a sidecar knows that it has been restarted."""
     dead_token: str | None = None
     """An earlier holder of the lock that is known to have ended."""
     open_permissions: bool = False

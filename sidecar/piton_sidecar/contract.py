@@ -34,6 +34,11 @@ PREDECESSOR_ANNOTATION = "piton.dev/gone-predecessor"
 """Set by the operator to `Status.predecessor`, once that pod no longer runs."""
 DISRUPTED_FILE = "disrupted"
 """Created in the control directory by the sidecar's preStop hook."""
+LAUNCHER = (
+    *("{}/ld.so", "--library-path", "{}", "{}/python"),
+    *("-I", "-S", "-B", "-Xutf8", "{}/launcher.py"),
+)
+"""The command of `piton_sidecar.launcher`, with {} for the directory of the `Tools`."""
 
 MAX_MESSAGE = 1024
 MAX_NOTICES = 16
@@ -63,6 +68,22 @@ class Message(BaseModel):
     )
 
 
+class HttpPreStop(Message):
+    url: str
+    headers: dict[str, str] = {}
+
+
+class Tools(Message):
+    """What the sidecar gives a trainer whose image may have neither a shell nor Python."""
+
+    directory: str
+    """In the sidecar's container. The trainer mounts it read-only."""
+    hold_seconds: float = 0
+    """For how long the trainer's preStop hook holds SIGTERM back."""
+    pre_stop: HttpPreStop | None = None
+    """The trainer's own preStop hook, which the sidecar performs in its place."""
+
+
 class PodSettings(Message):
     """Where things are in the sidecar's container, and which launch the pod belongs to."""
 
@@ -86,6 +107,8 @@ class PodSettings(Message):
     open_permissions: bool = False
     """The trainer's user is unknown, so leave what is restored writable for everyone."""
     log_format: Literal["plain", "json"] = "plain"
+    grace_seconds: int | None = None
+    tools: Tools | None = None
     predecessor_file: str | None = None
     """The downward API's file for PREDECESSOR_ANNOTATION."""
     expected_checkpoint: str | None = None

@@ -21,9 +21,10 @@ from piton.errors import (
 from piton.run import Holder
 from piton.run.lock import DEFAULT_LEASE, new_token
 from piton_sidecar import contract, logs
-from piton_sidecar.contract import Outcome, PodSettings
+from piton_sidecar.contract import Outcome, PodSettings, Tools
 from piton_sidecar.disk import tree
 from piton_sidecar.finish import OUTCOME_FILE, leave_message
+from piton_sidecar.runtime import tools
 from piton_sidecar.runtime.control import Control, StoppedError
 from piton_sidecar.runtime.node_config import NodeConfig, read_json, write_json
 from piton_sidecar.runtime.roles import make_role
@@ -32,6 +33,8 @@ from piton_sidecar.server import serve
 
 _LASTING = (ConfigError, DamagedError, NewerFormatError, UnfencedStoreError)
 """A new pod would meet these again."""
+_PRE_STOP_DELAY = 1.0
+"""The sidecar's preStop hook may run this long after the trainer has got SIGTERM."""
 
 
 def main() -> int:
@@ -42,6 +45,7 @@ def main() -> int:
     def on_sigterm(*_: object) -> None:
         # It comes only when the trainer has ended, or was never started.
         control.hurry()
+        control.handled_sigterm_at = _sigterm_that_was_handled(settings)
         control.trainer_ended(succeeded=False)
         if not control.started:
             control.abort(StoppedError("the pod was deleted before the trainer started"))
@@ -58,8 +62,10 @@ def main() -> int:
         control.started = True
         outcome = Outcome.model_validate(earlier)
     else:
+        if settings.tools:
+            tools.answer_pre_stop(settings.tools, control.notice)
         threading.Thread(target=_follow_trainer, args=(settings, control), daemon=True).start()
-        outcome = _play(_config(settings), control)
+        outcome = _play(_config(settings), control, settings.tools)
     leave_message(outcome.model_dump_json())
     if control.started:
         write_json(outcome_file, outcome.model_dump(mode="json"))
@@ -72,7 +78,7 @@ def main() -> int:
     return 0
 
 
-def _play(config: NodeConfig, control: Control) -> Outcome:
+def _play(config: NodeConfig, control: Control, wanted: Tools | None) -> Outcome:
     """An unexpected exception passes, so that the kubelet restarts the sidecar."""
     error: BaseException | None = None
     resuming = config.session().started
@@ -81,6 +87,8 @@ def _play(config: NodeConfig, control: Control) -> Outcome:
         control.counters = role.store.counters
         try:
             with config.explaining_a_full_disk():
+                if wanted and config.job.checkpoints and not resuming:
+                    tools.install_tools(Path(wanted.directory), hook=config.job.checkpoints.hook)
                 role.start()
             control.started = True
             role.run()
@@ -106,6 +114,18 @@ def _play(config: NodeConfig, control: Control) -> Outcome:
         last_checkpoint=last,
         totals=totals,
     )
+
+
+def _sigterm_that_was_handled(settings: PodSettings) -> float | None:
+    """When a deleted pod's trainer got SIGTERM, if it has ended before the kubelet would kill it.
+
+    The kubelet reports no exit status of such a pod until the sidecar too has ended.
+    """
+    with suppress(OSError):
+        deleted_at = Path(settings.control_dir, contract.DISRUPTED_FILE).stat().st_mtime
+        if time.time() < deleted_at + (settings.grace_seconds or 0) - 2 * _PRE_STOP_DELAY:
+            return deleted_at - _PRE_STOP_DELAY
+    return None
 
 
 def _hide_credentials() -> None:
@@ -155,6 +175,7 @@ def _follow_trainer(settings: PodSettings, control: Control) -> None:
                 control.gone_predecessor = Path(settings.predecessor_file).read_text().strip()
         if disrupted.exists():
             control.hurry()
+            control.notice.give()
         if code:
             control.exit_code = int(code) if code.isdecimal() else None
             control.trainer_ended(succeeded=code == "0")

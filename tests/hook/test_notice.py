@@ -60,7 +60,9 @@ def test_a_notice_waits_for_what_the_trainer_is_doing(start, url, place):
 
 @pytest.mark.parametrize("limit", ["grace", "second signal"])
 def test_the_wait_ends_and_the_cut_save_is_not_stored(start, url, limit):
-    job = start("--grace", 1 if limit == "grace" else 600, args=["--exit-0"], files={"mid-save": ""})
+    job = start(
+        "--grace", 1 if limit == "grace" else 600, args=["--exit-0"], files={"mid-save": ""}
+    )
     job.trains().signal(signal.SIGTERM)
     if limit == "second signal":
         job.says("held at mid-save")

@@ -1,5 +1,9 @@
 """What to do with the checkpoint directory."""
 
+import itertools
+import posixpath
+import re
+from collections.abc import Sequence
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
@@ -104,3 +108,19 @@ class Checkpoints(Settings):
 
     include: list[Annotated[str, Field(min_length=1, max_length=256)]] = Field([], max_length=64)
     """For followers: globs that select the files to receive. Empty selects all."""
+
+
+def shell_swallows_arguments(command: Sequence[str]) -> str | None:
+    """The remedy, if arguments that are appended to `sh -c SCRIPT` would not reach the trainer."""
+    for index, word in enumerate(command):
+        if posixpath.basename(word) in ("sh", "bash", "dash", "ash", "zsh"):
+            rest = command[index + 1 :]
+            options = itertools.takewhile(lambda each: re.fullmatch(r"[-+\w]+", each), rest)
+            flags = list(options)
+            if any(re.fullmatch(r"-[a-z]*c[a-z]*", each) for each in flags):
+                script, *named = rest[len(flags) :] or [""]
+                if not (named and re.search(r"\$\{?[@*1-9]", script)):
+                    return (
+                        'pass "$@" to the trainer in the shell script, and add sh after the script'
+                    )
+    return None

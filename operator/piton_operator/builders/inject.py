@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from piton_operator import names
 from piton_operator.builders import containers, identity
 from piton_operator.builders.containers import SidecarDefaults, from_field, literal
+from piton_operator.builders.launcher import add_launcher
 from piton_operator.builders.volumes import (
     OWN_ROOT,
     OWN_VOLUME,
@@ -20,7 +21,7 @@ from piton_operator.spec import RefusedError, Spec, saves_checkpoints
 from piton_sidecar import contract
 from piton_sidecar.contract import PodSettings
 
-GRACE_SECONDS = 120
+GRACE_SECONDS, KUBERNETES_GRACE_SECONDS = 120, 30
 ATTEMPT_VARIABLE = "PITON_ATTEMPT"
 ADDRESS_VARIABLES = ("MASTER_ADDR", "PET_MASTER_ADDR", "LWS_LEADER_ADDRESS")
 """Where controllers put the address of node 0."""
@@ -83,6 +84,8 @@ def inject(
 
     state_dir = _prepare_trainer(trainer, spec, placement, mounts)
     name = names.label_value(training_job["metadata"]["name"])
+    grace = pod_spec.get("terminationGracePeriodSeconds", KUBERNETES_GRACE_SECONDS)
+    tools = add_launcher(trainer, spec, grace)
     settings = PodSettings(
         paths={path: str(directory.path) for path, directory in mounts.directories.items()},
         work_dir=str(mounts.work_dir(spec, f"{name}-{RANK_MARK}")),
@@ -95,6 +98,8 @@ def inject(
         attempt=ATTEMPT_MARK,
         attempt_number=placement.number,
         open_permissions="runAsUser" not in user,
+        grace_seconds=grace,
+        tools=tools,
         log_format=defaults.log_format,
         expected_checkpoint=_expected_checkpoint(training_job),
         previous_ending=(training_job.get("status") or {}).get("lastAttempt", {}).get("reason"),

@@ -33,12 +33,39 @@ class Security(TemplatePart):
     run_as_user: int = 0
 
 
+class Exec(TemplatePart):
+    command: list[str] = Field([])
+
+
+class Header(Named):
+    value: str
+
+
+class HttpGet(TemplatePart):
+    port: int | str
+    host: str = ""
+    path: str = ""
+    scheme: str = ""
+    http_headers: list[Header] = Field([])
+
+
+class PreStop(TemplatePart):
+    exec: Exec | None = None
+    http_get: HttpGet | None = None
+    sleep: dict[str, int] = Field({})
+
+
+class Lifecycle(TemplatePart):
+    pre_stop: PreStop | None = None
+
+
 class Container(Named):
     command: list[str] = Field([])
     args: list[str] = Field([])
     env: list[Named] = Field([])
     volume_mounts: list[Mount] = Field([])
     ports: list[dict[str, object]] = Field([])
+    lifecycle: Lifecycle | None = None
     resources: ContainerResources = Field(default_factory=ContainerResources)
     security_context: Security = Field(default_factory=Security)
 

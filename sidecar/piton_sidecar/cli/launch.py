@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from piton.config import Job
+from piton.config.checkpoints import shell_swallows_arguments
 from piton.errors import ConfigError
 from piton.run.lock import DEFAULT_LEASE
 from piton_sidecar.cli import progress
@@ -21,13 +22,13 @@ from piton_sidecar.cli.workspace import (
     work_dir_for,
 )
 from piton_sidecar.disk.space import explaining_a_full_disk
+from piton_sidecar.launcher import read_arguments
 from piton_sidecar.runtime.child import Supervisor, environment
 from piton_sidecar.runtime.control import Control
 from piton_sidecar.runtime.hook_folder import install_hook
 from piton_sidecar.runtime.lifecycle import Role
 from piton_sidecar.runtime.node_config import NodeConfig
 from piton_sidecar.runtime.roles import make_role
-from piton_sidecar.runtime.state_dir import read_resume_args
 
 DEFAULT_PATIENCE = 60.0
 DEFAULT_GRACE = 120.0
@@ -93,6 +94,9 @@ def launch(
     job, place = absolute(job), place or NodeIdentity()
     if command and not shutil.which(command[0]):
         raise ConfigError(f"cannot run {command[0]!r}: it is not an executable file or on PATH")
+    resumes = bool(job.checkpoints and job.checkpoints.resume_args)
+    if resumes and (remedy := shell_swallows_arguments(command)):
+        raise ConfigError(f"the resume arguments would be lost: {remedy}")
     paths = list(job.watched_paths().values())
     for path in paths:
         refuse_store_inside(job.storage.url, path)
@@ -126,6 +130,6 @@ def launch(
             ),
             notices=notices,
         )
-        if job.checkpoints and job.checkpoints.resume_args:
-            return supervisor.run(command, variables, lambda: read_resume_args(state_dir))
+        if resumes:
+            return supervisor.run(command, variables, lambda: read_arguments(str(state_dir)))
         return supervisor.run(command, variables)

@@ -35,6 +35,8 @@ class Control:
         self.hurried = False
         self.exit_code: int | None = None
         """The trainer's, as a shell gives it, if it is known."""
+        self.handled_sigterm_at: float | None = None
+        """With no exit status known, a save that began after this time counts as ended by then."""
         self.notice = StopNotice()
         self.can_be_asked: Callable[[], bool] = lambda: False
         """Whether the trainer would save on a notice now."""

@@ -180,9 +180,17 @@ class Leader(Node):
     def _trainer_state(self) -> TrainerState:
         """Of the whole group."""
         state, group = self.control.trainer, self._coordinator
+        if state == "gone" and self._saved_on_sigterm():
+            return "stopped"
         if state != "succeeded" or group.all_succeeded:
             return state
         return "gone" if group.failed or self.control.hurried else "running"
+
+    def _saved_on_sigterm(self) -> bool:
+        signalled_at, directory = self.control.handled_sigterm_at, self.directory
+        last = directory.timeline.tracker.boundaries.last if directory else None
+        known = self.control.exit_code is not None
+        return bool(signalled_at and last and not known and last.began >= signalled_at)
 
     def _work(self, waiting: bool) -> bool:
         committer = self._committer
@@ -200,6 +208,8 @@ class Leader(Node):
 
     def _flush_checkpoints(self, committer: Committer) -> None:
         self.control.retry("nodes", lambda: self._coordinator.read_notes(pause=0))
+        if self.control.handled_sigterm_at:  # The trainer's state depends on what it wrote last.
+            committer.commits.directory.look(fresh=True)
         committer.drain()
         if self._requests:
             self._requests.settle(idle=True)

@@ -7,10 +7,9 @@ from typing import Literal
 
 from piton.staging import staged_file
 from piton.trainer import REQUEST_PREFIX, RESUME_FILE
+from piton_sidecar.launcher import ARGUMENTS_FILE
 from piton_sidecar.runtime.node_config import write_json
 from piton_sidecar.runtime.workers import Worker
-
-ARGUMENTS_FILE = "resume-args"
 
 
 def tell_resume(
@@ -30,10 +29,6 @@ def tell_resume_args(state_dir: Path, arguments: Sequence[str]) -> None:
     with staged_file(state_dir / ARGUMENTS_FILE) as staged, staged.open("xb") as file:
         os.fchmod(file.fileno(), 0o644)
         file.write(b"".join(os.fsencode(argument) + b"\0" for argument in arguments))
-
-
-def read_resume_args(state_dir: Path) -> list[str]:
-    return [*map(os.fsdecode, (state_dir / ARGUMENTS_FILE).read_bytes().split(b"\0")[:-1])]
 
 
 class Waiters:

@@ -1,0 +1,69 @@
+"""What the hook and the resume arguments change in the trainer's container."""
+
+from piton.config.checkpoints import shell_swallows_arguments
+from piton_operator.builders.volumes import OWN_ROOT, OWN_VOLUME, ROOT, STATE_DIR
+from piton_operator.names import Object
+from piton_operator.spec import RefusedError, Spec
+from piton_sidecar.contract import LAUNCHER, HttpPreStop, Tools
+
+TOOLS_DIR = ROOT / "tools"
+COMMAND = [word.format(TOOLS_DIR) for word in LAUNCHER]
+MAX_RESERVE_SECONDS = 10
+"""Of the grace period, up to a fifth is left for the trainer's own preStop hook and its exit."""
+
+
+def add_launcher(trainer: Object, spec: Spec, grace_seconds: int) -> Tools | None:
+    """None, and no change, for a job that uses none of these settings."""
+    settings = spec.checkpoints
+    if not (settings and (settings.hook or settings.save_every_seconds or settings.resume_args)):
+        return None
+    mount = {"name": OWN_VOLUME, "mountPath": str(TOOLS_DIR), "subPath": "tools", "readOnly": True}
+    trainer["volumeMounts"].append(mount)
+    if settings.resume_args:
+        _check_command(trainer)
+    if trainer.get("command") and (settings.hook or settings.resume_args):
+        trainer["command"] = [*COMMAND, "start", str(STATE_DIR), *trainer["command"]]
+    elif settings.hook:
+        _extend_python_path(trainer)
+    tools = Tools(directory=str(OWN_ROOT / "tools"))
+    if not (settings.hook or settings.save_every_seconds):
+        return tools
+    hold = round(grace_seconds - min(grace_seconds / 5, MAX_RESERVE_SECONDS), 1)
+    own = trainer.setdefault("lifecycle", {}).get("preStop", {})
+    request = _http_pre_stop(trainer, own["httpGet"]) if "httpGet" in own else None
+    # The sidecar ends the hold, and then makes the request. The launcher's limit is a backstop.
+    limit, sleep = grace_seconds if request else hold, own.get("sleep", {}).get("seconds", 0)
+    command = [*COMMAND, "stop", str(limit), str(sleep), *own.get("exec", {}).get("command", [])]
+    trainer["lifecycle"]["preStop"] = {"exec": {"command": command}}
+    return tools.model_copy(update={"hold_seconds": hold, "pre_stop": request})
+
+
+def _check_command(trainer: Object) -> None:
+    if not trainer.get("command"):
+        raise RefusedError(
+            f"spec.checkpoints.resumeArgs needs the command of container {trainer['name']}, since "
+            "Piton cannot see the image's entry point; copy the entry point into command"
+        )
+    if remedy := shell_swallows_arguments([*trainer["command"], *trainer.get("args", [])]):
+        raise RefusedError(f"spec.checkpoints.resumeArgs would be lost: {remedy}")
+
+
+def _extend_python_path(trainer: Object) -> None:
+    """A variable in the pod replaces the image's, which nothing outside the container can read."""
+    own = [item for item in trainer.get("env", []) if item["name"] == "PYTHONPATH"]
+    if not own or "valueFrom" in own[-1]:
+        raise RefusedError(
+            f"spec.checkpoints.hook would replace the PYTHONPATH of container {trainer['name']}'s "
+            "image; set its command, or give PYTHONPATH a value in its env, which may be empty"
+        )
+    own[-1]["value"] = ":".join(filter(None, (str(TOOLS_DIR / "hook"), own[-1].get("value"))))
+
+
+def _http_pre_stop(trainer: Object, action: Object) -> HttpPreStop:
+    named = {port.get("name"): port.get("containerPort") for port in trainer.get("ports", [])}
+    port, host = named.get(action["port"], action["port"]), action.get("host") or "127.0.0.1"
+    origin = f"{action.get('scheme', 'HTTP').lower()}://{f'[{host}]' if ':' in host else host}"
+    return HttpPreStop(
+        url=f"{origin}:{port}/{action.get('path', '').lstrip('/')}",
+        headers={each["name"]: each["value"] for each in action.get("httpHeaders", [])},
+    )

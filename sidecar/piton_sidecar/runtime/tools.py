@@ -1,0 +1,82 @@
+"""Gives a pod's trainer the launcher and the hook, and answers its preStop hook."""
+
+import encodings
+import logging
+import os
+import re
+import shutil
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+from piton.errors import ConfigError
+from piton_sidecar import launcher
+from piton_sidecar.contract import HttpPreStop, Tools
+from piton_sidecar.runtime.hook_folder import install_hook
+from piton_sidecar.runtime.stop_notice import StopNotice
+
+log = logging.getLogger("piton")
+
+_LOADER = re.compile(r"/\S*/ld-[^/\s]*\.so[.\d]*$", re.MULTILINE)
+_LIBRARY = re.compile(r"^\s*([^/\s]+) => (/\S+)", re.MULTILINE)
+_ENCODINGS = ("__init__.py", "aliases.py", "utf_8.py")
+
+
+def install_tools(directory: Path, *, hook: bool) -> None:
+    """With its own loader and libraries, this interpreter runs in any image, even an empty one."""
+    python = os.path.realpath(sys.executable)
+    if not (loader := _LOADER.search(Path("/proc/self/maps").read_text())):
+        raise ConfigError("the sidecar's image has a static Python; build it on python:3.11-slim")
+    listed = subprocess.run([loader[0], "--list", python], capture_output=True, text=True)
+    files = dict(_LIBRARY.findall(listed.stdout))
+    files |= {"ld.so": loader[0], "python": python, "launcher.py": launcher.__file__}
+    files |= {f"encodings/{name}": f"{encodings.__path__[0]}/{name}" for name in _ENCODINGS}
+    (directory / "encodings").mkdir(parents=True, exist_ok=True)
+    for name, source in files.items():
+        shutil.copyfile(source, directory / name)
+        (directory / name).chmod(0o755)
+    (directory / "python._pth").write_text(".\n")  # Its whole module path.
+    if hook:
+        install_hook(directory / launcher.HOOK_FOLDER)
+
+
+def answer_pre_stop(tools: Tools, notice: StopNotice) -> None:
+    directory = Path(tools.directory)
+
+    def release() -> None:
+        if tools.pre_stop:
+            _call(tools.pre_stop)
+        _touch(directory / launcher.RELEASED_FILE)
+
+    notice.seconds = tools.hold_seconds
+    notice.on_give.append(lambda: _touch(directory / launcher.NOTICED_FILE))
+    notice.on_release.append(lambda: threading.Thread(target=release, daemon=True).start())
+
+
+def _touch(path: Path) -> None:
+    try:
+        path.touch()
+    except OSError as error:
+        log.warning("cannot answer the trainer's preStop hook: %s", error)
+
+
+def _call(hook: HttpPreStop) -> None:
+    """As the kubelet would: with no proxy, and whatever the certificate."""
+    import http.client
+    import ssl
+    from urllib.parse import urlsplit
+
+    url = urlsplit(hook.url)
+    connection = (
+        http.client.HTTPSConnection(url.netloc, context=ssl._create_unverified_context())
+        if url.scheme == "https"
+        else http.client.HTTPConnection(url.netloc)
+    )
+    try:
+        connection.request("GET", hook.url.partition(url.netloc)[2], headers=hook.headers)
+        connection.getresponse()
+    except (OSError, ValueError, http.client.HTTPException) as error:
+        log.warning("the trainer's own preStop hook failed: %s", type(error).__name__)
+    finally:
+        connection.close()

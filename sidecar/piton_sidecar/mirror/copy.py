@@ -32,11 +32,11 @@ class StoredCopy:
     stored: int = 0
     """Bytes known to be in the bucket."""
     claimed: int = 0
-    """Bytes that may be: a put that failed can land later. These can never change."""
+    """Bytes that may be in the bucket, since a failed put can land later. They can never change."""
     crc: int | None = 0
     """Of the claimed bytes. None when it is unknown, and then no file continues this copy."""
     unread: Signature | None = None
-    """The exception: a large file that was claimed without the extra reading for a CRC."""
+    """Identifies a large file that has no CRC, because computing one would read it twice."""
     edges: int = 0
     boundary: int = 0
     """An offset at which a line or record begins."""

@@ -52,7 +52,11 @@ class MirrorIndex:
                     self.lines += 1
         except OSError as error:
             if not self._warned:
-                log.warning("cannot write %s: %s", self._path, error.strerror)
+                log.warning(
+                    "cannot write %s: %s; mirroring goes on, but free space on that volume",
+                    self._path,
+                    error.strerror,
+                )
             self._warned = True
 
 

@@ -110,7 +110,7 @@ def delete_after(facts: WriteProgress) -> float:
 
 
 def pause_between_listings(files: int) -> float:
-    """Comparing two walks every file. Doing so for each new one would cost their square."""
+    """Comparing two listings visits every file, so doing it for each new file is quadratic."""
     return files // 2500 * 0.05
 
 

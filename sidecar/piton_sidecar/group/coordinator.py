@@ -57,6 +57,8 @@ class Coordinator:
         self.failed: set[int] = set()
         self.with_files: set[int] = set()
         """The nodes that have side files for a round."""
+        self.ended_with_files: set[int] = set()
+        """They hold back overwritten files until a round says that all trainers have ended."""
         self.with_leftovers: set[int] = set()
         self.on_late: Callable[[str], None] = lambda round_id: None
 
@@ -138,6 +140,7 @@ class Coordinator:
         if note.kind == "done":
             self.done.add(note.rank)
             self.note_remains(note.rank, note)
+            self.ended_with_files.update([note.rank] if note.has_files else ())
         elif note.kind == "failed":
             self.failed.add(note.rank)
             status.warn(

@@ -150,7 +150,8 @@ class Rounds:
     @property
     def others_have_files(self) -> bool:
         """Side files, which no round has taken yet."""
-        return bool(self.others and self._coordinator.with_files)
+        group, ended = self._coordinator, self._directory.timeline.trainer == "succeeded"
+        return bool(self.others and (group.with_files or (ended and group.ended_with_files)))
 
     @property
     def has_leftovers(self) -> bool:
@@ -190,6 +191,8 @@ class Rounds:
         self._end(opened, failed=False)
         for rank, offer in opened.offers.items():
             coordinator.note_remains(rank, offer)
+        if opened.request and opened.request.final:
+            coordinator.ended_with_files.clear()
         if candidate and confirmed:
             self.reopened -= {save}
             self._failures.pop(save, None)

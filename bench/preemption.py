@@ -35,7 +35,7 @@ MODES = {
     "jit": ([], [f"--save-steps={SAVE_STEPS}", "--jit"]),
 }
 STEP_COST = """
-import time, types, piton, torch.distributed as dist
+import threading, time, types, piton, torch.distributed as dist
 from piton_hook.huggingface import _Requests
 dist.init_process_group("gloo")
 callback, control, calls = _Requests(), types.SimpleNamespace(), 1_000_000
@@ -47,9 +47,11 @@ for name, step in (
     for _ in range(calls):
         step()
     print(f"cost of {name}: {(time.process_time() - began) / calls * 1e6:.2f} us a step")
-began = time.process_time()
+(thread,) = (each for each in threading.enumerate() if each.name == "piton")
+clock = time.pthread_getcpuclockid(thread.ident)
+began = time.clock_gettime(clock)
 time.sleep(10)
-print(f"cost of the idle thread: {(time.process_time() - began) / 10 * 1e6:.0f} us a second")
+print(f"cost of the idle thread: {(time.clock_gettime(clock) - began) / 10 * 1e6:.0f} us a second")
 dist.barrier()
 """
 
@@ -61,9 +63,10 @@ def warm_trainer(work, *, hook):
         install_hook(work / "hook")
         paths.insert(0, work / "hook")
     environment = os.environ | {"PYTHONPATH": ":".join(map(str, paths))}
-    server = subprocess.Popen([sys.executable, WARM, "serve", address], env=environment)
+    # With -P, since Transformers would import this folder's datasets.py.
+    server = subprocess.Popen([sys.executable, "-P", WARM, "serve", address], env=environment)
     try:
-        until(address.exists, 600, interval=0.2)
+        until(lambda: address.exists() or server.poll() is not None, 600, interval=0.2)
         yield [sys.executable, "-S", WARM, "run", address]
     finally:
         server.kill()

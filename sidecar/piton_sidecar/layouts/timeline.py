@@ -219,7 +219,8 @@ class Timeline:
 
     def _verdicts(self) -> object:
         return [
-            (save, save.complete is None, len(save.unsettled)) for save in self.tracker.saves[-3:]
+            (save, save.complete and save.complete.metrics, len(save.unsettled))
+            for save in self.tracker.saves[-3:]
         ]
 
     def _builder(self) -> SnapshotBuilder:

@@ -1,6 +1,7 @@
 """Steps, metrics, needs and pointers."""
 
 import json
+import math
 
 import pytest
 
@@ -36,7 +37,7 @@ def test_the_trainers_metrics_are_those_of_the_step_and_its_best_is_needed(scene
     ]
     scene.save(trainer(1))
     save = scene.save(trainer(2, log_history=log, best_model_checkpoint="/out/checkpoint-1"))
-    assert save.metrics == {"loss": 0.7, "eval_loss": 0.4}
+    assert save.metrics == {"loss": 0.7, "eval_loss": 0.4, "grad_norm": math.nan}
     assert save.needs == ("checkpoint-1",)
 
 

@@ -1,5 +1,8 @@
 """`piton check`: what Piton would do with a directory, with no store and no trainer."""
 
+import logging
+import math
+import signal
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,6 +19,10 @@ from piton_sidecar.formats.inspector import DiskInspector
 from piton_sidecar.layouts.saves import Save
 from piton_sidecar.layouts.snapshots import Snapshot
 from piton_sidecar.layouts.timeline import Timeline
+from piton_sidecar.runtime.signals import catch
+from piton_sidecar.trace import Recorder
+
+log = logging.getLogger("piton")
 
 _SHOWN = 10
 
@@ -30,16 +37,24 @@ _SHOWN = 10
     type=click.Path(exists=True, dir_okay=False, path_type=Path),
     help="A YAML file with what you would put under layout.rules.",
 )
+@click.option(
+    "--record",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="First record what is done in DIR to this file, until Ctrl-C. No contents are recorded.",
+)
 @options.as_json
-def command(directory: Path, rules: Path | None, as_json: bool, **flags: Any) -> None:
+def command(
+    directory: Path, rules: Path | None, record: Path | None, as_json: bool, **flags: Any
+) -> None:
     """Say what would be stored of DIR, or why not.
 
     It names each save, whether a restore would bring it back, and each file that is left out. It
     needs no store.
 
     \b
-    Example:
+    Examples:
       piton check out --marker DONE
+      piton check out --record trace.jsonl
     """
     settings = options.layout_settings(flags) or {}
     if rules:
@@ -47,6 +62,8 @@ def command(directory: Path, rules: Path | None, as_json: bool, **flags: Any) ->
             raise ConfigError("--layout, --marker and --rules exclude each other; give one")
         settings["rules"] = jobfile.read_rules(rules)
     layout = options.validated(Layout, settings, str(rules or ""))
+    if record:
+        _record(directory, record)
     timeline = Timeline(layout, DiskInspector(directory), any_files_count=True)
     timeline.observe(scan(directory), 0.0, "unwatched")
     report = _report(timeline, str(directory.absolute()))
@@ -54,6 +71,18 @@ def command(directory: Path, rules: Path | None, as_json: bool, **flags: Any) ->
         output.echo_json(report)
     else:
         output.echo(*_lines(report))
+
+
+def _record(directory: Path, file: Path) -> None:
+    if file.resolve().is_relative_to(directory.resolve()):
+        raise ConfigError(f"the trace {file} would record itself; put it outside {directory}")
+    signals: list[int] = []
+    catch((signal.SIGINT, signal.SIGTERM), lambda number, _: signals.append(number))
+    with file.open("x") as trace:
+        recorder = Recorder(directory, trace)
+        log.info("recording %s; let the trainer save a few times, then press Ctrl-C", directory)
+        recorder.run(lambda: bool(signals))
+    log.info("recorded %d operations in %s", recorder.operations, file)
 
 
 def _report(timeline: Timeline, root: str) -> dict[str, Any]:
@@ -89,7 +118,7 @@ def _describe(save: Save, snapshot: Snapshot, newest: Save | None) -> dict[str, 
         "complete": save.complete is not None,
         "problems": [] if save.complete else [problem.text for problem in save.problems],
         "step": found.step,
-        "metrics": found.metrics,
+        "metrics": {name: each for name, each in found.metrics.items() if math.isfinite(each)},
         "files": len(found.files),
         "bytes": found.size,
         "needs": found.needs,

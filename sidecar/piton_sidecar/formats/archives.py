@@ -4,6 +4,7 @@ import io
 import struct
 import zipfile
 import zlib
+from contextlib import suppress
 from typing import IO
 
 from piton_sidecar.formats import pickles
@@ -20,6 +21,16 @@ _TORCH_RECORDS = {
     ".format_version",
     ".storage_alignment",
 }
+_SCALAR_FORMATS = {
+    "FloatStorage": "<f",
+    "DoubleStorage": "<d",
+    "HalfStorage": "<e",
+    "BFloat16Storage": "<H",
+    "IntStorage": "<i",
+    "LongStorage": "<q",
+}
+_UNREADABLE = (zipfile.BadZipFile, zlib.error, ValueError, EOFError, RuntimeError, struct.error)
+_MAX_OFFSET = 1 << 16
 _CUT = Contents("is cut off: the zip has no end record", checked=True)
 
 
@@ -42,7 +53,7 @@ def check_zip(file: IO[bytes], size: int, name: str) -> Contents:
             if min((m.header_offset for m in archive.infolist()), default=size - _END_SIZE) != 0:
                 return _CUT
             return _check_members(archive, name)
-    except (zipfile.BadZipFile, zlib.error, ValueError, EOFError, RuntimeError, struct.error):
+    except _UNREADABLE:
         return Contents("is damaged: the zip's directory does not lead to its members", True)
 
 
@@ -67,11 +78,38 @@ def _check_torch(archive: zipfile.ZipFile, folder: str, members: set[str]) -> Co
     member = archive.getinfo(f"{folder}/data.pkl")
     if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
         return Contents(checked=True)
-    # torch can be told to leave checksums out, and zipfile would then refuse the member.
-    del member.CRC
-    with archive.open(member) as stream:
-        data = stream.read(min(member.file_size, _MAX_PICKLE))
+    data = _read(archive, member, _MAX_PICKLE)
     found = pickles.scan(io.BytesIO(data), len(data))
     missing = sum(f"{folder}/data/{key}" not in members for key in found.storages)
     flaw = f"was interrupted: the zip lacks {missing} of its {len(found.storages)} tensors"
+    for name, (key, offset) in found.scalars.items() if not missing else ():
+        storage = archive.getinfo(f"{folder}/data/{key}")
+        if (number := _scalar(archive, storage, found.storages[key].kind, offset)) is not None:
+            found.facts.setdefault(name, number)
     return found.contents(flaw if missing else None, checked=True)
+
+
+def _scalar(
+    archive: zipfile.ZipFile, storage: zipfile.ZipInfo, kind: str, offset: int
+) -> float | None:
+    form = _SCALAR_FORMATS.get(kind)
+    if not form or offset > _MAX_OFFSET or storage.compress_type != zipfile.ZIP_STORED:
+        return None
+    size = struct.calcsize(form)
+    try:
+        data = _read(archive, storage, (offset + 1) * size)[offset * size :]
+        # A bfloat16 is the upper half of a float.
+        (number,) = (
+            struct.unpack("<f", bytes(2) + data) if form == "<H" else struct.unpack(form, data)
+        )
+    except _UNREADABLE:
+        return None
+    return float(number) if isinstance(number, float) else int(number)
+
+
+def _read(archive: zipfile.ZipFile, member: zipfile.ZipInfo, limit: int) -> bytes:
+    # torch can be told to leave checksums out, and zipfile would then refuse the member.
+    with suppress(AttributeError):
+        del member.CRC
+    with archive.open(member) as stream:
+        return stream.read(min(member.file_size, limit))

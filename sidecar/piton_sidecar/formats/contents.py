@@ -1,7 +1,8 @@
 """What a look inside a file shows."""
 
 from collections.abc import Callable, Mapping
-from typing import NamedTuple, Protocol, TypeVar
+from dataclasses import dataclass
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from piton_sidecar.disk.tree import FileStat
 
@@ -30,6 +31,18 @@ class Contents(NamedTuple):
     def unreadable(self) -> bool:
         """Such a flaw says nothing of the file's bytes, and may pass with no write."""
         return self.flaw is not None and self.flaw.startswith(UNREADABLE)
+
+
+@dataclass(frozen=True)
+class MetricsParser(Generic[T]):
+    """A parser whose failure is worth a warning, and costs nothing but the metrics."""
+
+    parse: Callable[[bytes], T]
+    tail: int | None = None
+    """It needs only so many bytes of the file's end."""
+
+    def __call__(self, content: bytes) -> T:
+        return self.parse(content)
 
 
 class Inspector(Protocol):

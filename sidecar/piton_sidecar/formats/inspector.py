@@ -1,6 +1,8 @@
 """Looking into the files of a real directory. Each version of a file is read once."""
 
 import csv
+import logging
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -10,7 +12,11 @@ from piton.errors import DamagedError
 from piton_sidecar.disk.tree import FileStat, describe
 from piton_sidecar.disk.writers import is_open_for_writing
 from piton_sidecar.formats import checks
-from piton_sidecar.formats.contents import CHANGING, OPEN, Contents, T
+from piton_sidecar.formats.contents import CHANGING, OPEN, Contents, MetricsParser, T
+
+log = logging.getLogger("piton")
+
+_CONSEQUENCE = "checkpoints are stored without them"
 
 
 class DiskInspector:
@@ -18,6 +24,7 @@ class DiskInspector:
         self._root = root
         self._contents: dict[str, tuple[object, Contents]] = {}
         self._parsed: dict[str, tuple[object, dict[Callable[[bytes], Any], Any]]] = {}
+        self._warned: set[str] = set()
 
     def contents(self, path: str, stat: FileStat) -> Contents:
         version, contents = self._contents.get(path, (None, Contents()))
@@ -37,15 +44,30 @@ class DiskInspector:
         if self._parsed.get(path, (None,))[0] != stat.version:
             self._parsed[path] = stat.version, {}
         parsed = self._parsed[path][1]
-        if parser not in parsed and stat.size <= checks.MAX_JSON:
+        if parser not in parsed:
             try:
-                with checks.open_regular(self._root / path) as file:
-                    parsed[parser] = parser(file.read(stat.size))
-            except (ValueError, RecursionError, csv.Error, DamagedError):
+                parsed[parser] = parser(self._read(path, stat, parser))
+            except (ValueError, RecursionError, csv.Error, DamagedError) as error:
                 parsed[parser] = None
-            except OSError:
-                return None
+                self._warn(path, parser, error)
+            except OSError as error:
+                self._warn(path, parser, error)
         return cast(T | None, parsed.get(parser))
+
+    def _read(self, path: str, stat: FileStat, parser: object) -> bytes:
+        tail = parser.tail if isinstance(parser, MetricsParser) else None
+        size = min(stat.size, tail or stat.size)
+        if size > checks.MAX_JSON:
+            raise ValueError(f"it has more than {checks.MAX_JSON >> 20} MiB")
+        with checks.open_regular(self._root / path) as file:
+            file.seek(stat.size - size)
+            return file.read(size)
+
+    def _warn(self, path: str, parser: object, error: Exception) -> None:
+        if isinstance(parser, MetricsParser) and not isinstance(error, FileNotFoundError):
+            if (series := re.sub(r"\d+", "", path)) not in self._warned:
+                log.warning("cannot read the metrics in %s: %s; %s", path, error, _CONSEQUENCE)
+            self._warned.add(series)
 
     def forget(self, path: str) -> None:
         self._contents.pop(path, None)

@@ -14,6 +14,7 @@ _MAX_KEPT = 200_000
 _MAX_FACTS = 64
 _NESTED_FACTS = frozenset({"num_processes"})
 _MENTIONED = (".ckpt", ".distcp")
+_REBUILD_TENSOR = "torch._utils _rebuild_tensor_v2"
 WEIGHT_NAMES = (".weight", ".bias", "state_dict", "param_groups")
 
 _OPCODES = {opcode.code.encode("latin-1"): opcode for opcode in pickletools.opcodes}
@@ -43,6 +44,8 @@ class Pickle:
     mentions: set[str] = field(default_factory=set)
     storages: dict[str, Storage] = field(default_factory=dict)
     """The tensors' storages to which a torch pickle refers, by key."""
+    scalars: dict[str, tuple[str, int]] = field(default_factory=dict)
+    """The top-level tensors that hold one number: the storage's key, and the index in it."""
     opcodes: int = 0
     has_weights: bool = False
 
@@ -114,8 +117,12 @@ class _Reader:
         self._memo: dict[int, str] = {}
         self._memo_size = 0
         self._depth = 0
+        self._tensor: list[object] = []
+        """What is known of the top-level tensor that is being read: name, storage, offset."""
 
     def follow(self, name: str, argument: bytes) -> None:
+        if self._tensor or name == "MARK":
+            self._follow_tensor(name, argument)
         if not self._memo_size:
             self.found.genuine |= _is_opening(name, argument, self.found.opcodes)
         if name in _TEXTS:
@@ -137,6 +144,20 @@ class _Reader:
         elif name != "FRAME":
             self._depth += (name == "MARK") - (name in _ENDS_MARK)
             self._recent.append(None)
+
+    def _follow_tensor(self, name: str, argument: bytes) -> None:
+        """A tensor is a call with its storage, its offset and its shape, which may be empty."""
+        match self._tensor:
+            case [] if self._depth <= 1 and self._recent[-1] == _REBUILD_TENSOR:
+                self._tensor = [self._recent[-2]]
+            case [_, str()] if name in _INTEGERS:
+                self._tensor.append(int.from_bytes(argument[:8], "little"))
+            case [str(key), str(storage), int(offset)] if name == "EMPTY_TUPLE":
+                if "." not in key and len(self.found.scalars) < _MAX_FACTS:  # Not a layer's own.
+                    self.found.scalars[key] = storage, offset
+                self._tensor = []
+            case [_, _, *_]:
+                self._tensor = []
 
     def _text(self, text: str) -> None:
         self._recent.append(text)
@@ -166,3 +187,4 @@ class _Reader:
             _, kind, key, _, elements = values[values.index("storage") :][:5]
             if isinstance(key, str) and len(key) <= 64 and isinstance(elements, int):
                 self.found.storages[key] = Storage(str(kind)[-64:].rpartition(" ")[2], elements)
+                self._tensor += [key] if self._tensor else []

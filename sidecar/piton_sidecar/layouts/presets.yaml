@@ -76,7 +76,6 @@ lightning:
     checkpoints: '.*?(step=(?P<step>\d+).*)?\.ckpt'
     pointers: [{name: last.ckpt, format: link, marks: false}]
     quietSeconds: 0
-    metrics: [{file: ../metrics.csv, match: step}]
     needs: {mentioned: true, siblings: last*.ckpt}
 
 deepspeed:

@@ -1,24 +1,25 @@
 """Steps, metrics and other values that a checkpoint records."""
 
-import csv
 import json
 import math
 import posixpath
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from piton.config.layout import Metrics, Rules, Value
 from piton.run.entry import FIXED_NAME
+from piton_sidecar.formats import tables
 from piton_sidecar.formats.checks import MAX_JSON
-from piton_sidecar.layouts import names
+from piton_sidecar.formats.contents import MetricsParser
+from piton_sidecar.layouts import logged, names
 from piton_sidecar.layouts.candidates import Candidate, Directory
+from piton_sidecar.layouts.logged import Moment
 
-_STEP_KEYS = ("global_step", "step", "iteration", "iter_num", "iter", "num_timesteps", "epoch")
 _METRIC_KEY = re.compile(r"loss|acc|score|reward|return|metric|err|ppl|perplexity|bleu|auc|f1")
-_NAMED_METRIC = re.compile(r"([A-Za-z][A-Za-z0-9_]*)=(-?\d+\.\d+(?:e-?\d+)?)")
+_NAMED_METRIC = re.compile(r"([A-Za-z][A-Za-z0-9_]*)=(-?(?:\d+\.\d+(?:e-?\d+)?|nan\b|inf\b))")
 _MAX_METRICS = 64
 _MAX_ROWS = 1000
 _MAX_FILES = 8
@@ -49,28 +50,43 @@ def step(save: Candidate, directory: Directory, rules: Rules) -> int | None:
     found: list[object] = [value(save, directory, rules.step)] if rules.step else []
     found.append(save.step)
     if save.step is None:
-        statements = _statements(save, directory)
-        found += [facts.get(key) for key in _STEP_KEYS for facts in statements]
+        found += _counters(save, directory).values()
     numbers = (_number(candidate) for candidate in found)
     return next((int(n) for n in numbers if n is not None and 0 <= n < 1 << 63), None)
 
 
-def metrics(
-    save: Candidate, directory: Directory, rules: Rules, at_step: int | None
-) -> dict[str, float]:
-    found: dict[str, object] = {}
-    if not rules.marker:
-        for facts in _statements(save, directory):
-            found |= {key: number for key, number in facts.items() if _METRIC_KEY.search(key)}
-    found |= dict(_NAMED_METRIC.findall(names.base(save.name)))
+def step_and_metrics(
+    save: Candidate, directory: Directory, rules: Rules, logs: Collection[str], moment: Moment
+) -> tuple[int | None, dict[str, float]]:
+    """A metric that is not finite is given as `math.nan`, so that equal saves compare equal."""
+    at_step, found = step(save, directory, rules), dict[str, object]()
     for source in rules.metrics:
         found |= _recorded(save, directory, source, at_step)
-    numbers = [(key, _number(raw)) for key, raw in found.items()]
+    if not found:
+        folder = names.parent(save.name) if save.name in save.files else save.folder or save.beside
+        counters = _counters(save, directory)
+        at_step, in_logs = logged.find(directory, logs, folder, moment, at_step, counters)
+        found |= in_logs
+    for name, number in _NAMED_METRIC.findall(names.base(save.name)):
+        found.setdefault(name.rpartition(f"_{at_step}_")[2], number)  # model_3_accuracy=0.9.pt
+    for facts in _statements(save, directory) if not rules.marker else ():
+        found = {key: raw for key, raw in facts.items() if _METRIC_KEY.search(key)} | found
+    numbers = [(key, _metric(raw)) for key, raw in found.items()]
     plain = [
         (key, n) for key, n in numbers if n is not None and key.isprintable() and len(key) <= 256
     ]
     plain.sort(key=lambda item: not _METRIC_KEY.search(item[0].lower()))
-    return dict(plain[:_MAX_METRICS])
+    return at_step, dict(plain[:_MAX_METRICS])
+
+
+def _counters(save: Candidate, directory: Directory) -> dict[str, float]:
+    """Those that most surely mean a step come first."""
+    statements, found = _statements(save, directory), dict[str, float]()
+    for key in logged.COUNTERS:
+        for facts in statements:
+            if (number := _number(facts.get(key))) is not None and number >= 0:
+                found.setdefault(key, number)
+    return found
 
 
 def _statements(save: Candidate, directory: Directory) -> list[Mapping[str, object]]:
@@ -91,7 +107,7 @@ def _recorded(
     folder = save.folder or ("" if save.name == FIXED_NAME else save.beside)
     path = posixpath.normpath(posixpath.join(folder, source.file))
     parser = _Rows(path.endswith((".csv", ".tsv")), source.records, source.match)
-    rows = directory.parse(path, parser) or {}
+    rows = directory.parse(path, MetricsParser(parser)) or {}
     if source.match is None:
         return rows.get("", {})
     return rows.get(names.base(save.name)) or rows.get(str(at_step), {})
@@ -117,7 +133,7 @@ class _Rows:
                     (name, number)
                     for name, raw in (row | nested).items()
                     if isinstance(name, str) and name != self.match
-                    if (number := _number(raw)) is not None
+                    if (number := _metric(raw)) is not None
                 )
                 if len(merged) > limit:
                     del merged[next(iter(merged))]
@@ -125,7 +141,7 @@ class _Rows:
 
     def _rows(self, content: bytes) -> Iterable[object]:
         if self.is_csv:
-            return _table(content.decode("utf-8-sig"))
+            return tables.rows(content)
         try:
             document = json.loads(content)
         except ValueError:
@@ -133,19 +149,6 @@ class _Rows:
         if self.records and isinstance(document, dict):
             document = document.get(self.records)
         return document if isinstance(document, list) else [document]
-
-
-def _table(text: str) -> Iterator[dict[str, str]]:
-    """A last row with fewer fields than the header is still being written, and is left out."""
-    lines = [line for line in text.splitlines() if line.strip()]
-    delimiter = max(",;\t", key=lines[0].count) if lines else ","
-    rows = ([cell.strip() for cell in row] for row in csv.reader(lines, delimiter=delimiter))
-    header = next(rows, [])
-    for number, row in enumerate(rows, 2):
-        if number < len(lines) or len(row) >= len(header) or text.endswith(("\n", "\r")):
-            # Where the semicolon separates, the comma is the decimal sign.
-            cells = [cell.replace(",", ".") for cell in row] if delimiter == ";" else row
-            yield dict(zip(header, cells, strict=False))
 
 
 def _key(raw: object) -> str:
@@ -161,7 +164,12 @@ def _plain_values(content: bytes) -> dict[str, object]:
 
 
 def _number(raw: object) -> float | None:
+    number = _metric(raw)
+    return None if number is math.nan else number
+
+
+def _metric(raw: object) -> float | None:
     if isinstance(raw, int | float | str) and not isinstance(raw, bool):
         with suppress(ValueError, OverflowError):
-            return float(raw) if math.isfinite(float(raw)) else None
+            return float(raw) if math.isfinite(float(raw)) else math.nan
     return None

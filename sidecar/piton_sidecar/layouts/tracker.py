@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from piton_sidecar.disk.tree import FileStat, Tree
 from piton_sidecar.formats.contents import OPEN, Inspector
-from piton_sidecar.layouts import markers, names, replay
+from piton_sidecar.layouts import logged, markers, names, replay
 from piton_sidecar.layouts.boundaries import Boundaries
 from piton_sidecar.layouts.candidates import Candidate, Directory, TrainerState
 from piton_sidecar.layouts.history import History, SavePattern
@@ -56,10 +56,12 @@ class SaveTracker:
         self.held_open: set[str] = set()
         self.trainer: TrainerState = "running"
         self.now = 0.0
-        self._verdicts = Verdicts(self.members, self.scratch, self.saves)
+        self._verdicts = Verdicts(self.members, self.scratch, self.saves, self.unstored["log"])
         self._numbers, self._looks = itertools.count(1), 0
         self._unjudged: set[Save] = set()
         self._temporary_at = self._scratch_due = 0.0
+        self._metrics_due: float | None = None
+        """When the last save's metrics are read again, since more have been logged."""
 
     @property
     def judge(self) -> Judge:
@@ -148,6 +150,7 @@ class SaveTracker:
         """Seconds until a verdict may change with no change on disk."""
         waits = [p.recheck_in for save in self._unjudged for p in save.problems if p.recheck_in]
         waits += [self._scratch_due - self.now] if self._scratch_due else []
+        waits += [] if self._metrics_due is None else [self._metrics_due - self.now]
         return min(waits, default=None)
 
     def pattern(self, save: Save, pause: float | None = None) -> SavePattern:
@@ -195,7 +198,10 @@ class SaveTracker:
 
     def _admit(self, path: str, stat: FileStat) -> bool:
         """Whether it is a file or link that may be part of a save."""
-        use = self.labeller.use(path, stat)
+        use, last = self.labeller.use(path, stat), self.boundaries.last
+        if last and self._metrics_due is None and logged.has_metrics(path):
+            # A logger may flush minutes late. A log can be long, so it is read less and less often.
+            self._metrics_due = self.now + max(0.5, (self.now - last.touched_at) / 2)
         if use == "stored":
             self.unstored["pointer"].discard(path)
             self.members.add(path)
@@ -236,6 +242,7 @@ class SaveTracker:
         if save and save is self.boundaries.last and save is not last:
             self.saves.append(save)
             self.rewrites.clear()
+            self._metrics_due = None
             if last:
                 self._close(last, save, learns=learns)
         if save:
@@ -421,6 +428,9 @@ class SaveTracker:
                 self.withdraw(last)
         if last and last.candidate is None and self.labeller.rules.needs:
             self._judge(last, confirm=False)  # The save before may need it.
+        if self._metrics_due and (self._metrics_due <= self.now or self.trainer != "running"):
+            self._metrics_due = None
+            self._unjudged.update(save for save in self.saves[-1:] if save.complete)
         for save in sorted(self._unjudged, key=lambda save: save.number):
             self._judge(save)
             waits = any(problem.recheck_in for problem in save.problems)

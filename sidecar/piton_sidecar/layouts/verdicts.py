@@ -1,6 +1,6 @@
 """Brings one save's candidate, problems and labels up to date."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
 from piton_sidecar.disk.tree import FileStat, Tree
@@ -9,14 +9,17 @@ from piton_sidecar.layouts.candidates import Candidate, Problem
 from piton_sidecar.layouts.counters import Strength
 from piton_sidecar.layouts.judge import POLL_SECONDS, Judge
 from piton_sidecar.layouts.labels import Label, Labeller
+from piton_sidecar.layouts.logged import Moment
 from piton_sidecar.layouts.members import Members
 from piton_sidecar.layouts.saves import Save
 from piton_sidecar.layouts.scratch import Scratch
 
 
 class Verdicts:
-    def __init__(self, members: Members, scratch: Scratch, saves: Sequence[Save]) -> None:
-        self._members, self._scratch, self._saves = members, scratch, saves
+    def __init__(
+        self, members: Members, scratch: Scratch, saves: Sequence[Save], logs: Collection[str]
+    ) -> None:
+        self._members, self._scratch, self._saves, self._logs = members, scratch, saves, logs
         self._links: set[str] = set()
 
     def see_pointer(self, path: str, stat: FileStat) -> None:
@@ -98,8 +101,15 @@ class Verdicts:
             pointing.made,
             tuple(sorted(wanted - {candidate.name})),
         )
-        candidate.step = records.step(candidate, directory, rules)
-        candidate.metrics = records.metrics(candidate, directory, rules, candidate.step)
+        logs = () if proofs and judge.nodes == 1 else self._logs  # They may be long.
+        moment = Moment(save.began, save.ended, save.after)
+        candidate.step, candidate.metrics = records.step_and_metrics(
+            candidate, directory, rules, logs, moment
+        )
+        known = save.complete or save.stored
+        if known and _same_files(known.state, candidate.state):  # Its logs may be gone by now.
+            candidate.step = candidate.step if known.step is None else known.step
+            candidate.metrics = {**known.metrics, **candidate.metrics}
         return proofs
 
     def _earlier(self, save: Save, judge: Judge) -> dict[str, bool]:

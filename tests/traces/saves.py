@@ -1,0 +1,45 @@
+"""Which of a trace's operations make a save, by what we know of the trainer and not by Piton."""
+
+from fnmatch import fnmatchcase
+from itertools import pairwise
+
+from tests.trainers.disk import Disk
+from tests.trainers.script import SaveRecord
+
+_LOGS = ("*.log", "*log.txt", "*events.out.tfevents.*", "wandb/*", "*metrics.csv", "history.csv")
+
+
+def mark(script, trainer, disk=None):
+    """Fill in `script.saves`. One is whole when each of `trainer.saves` has been written again."""
+    operations, written, needed, wholes = script.operations, set(), {}, []
+    disk = disk or Disk()
+    for index, (_, call, arguments) in enumerate(operations):
+        getattr(disk, call)(*arguments)
+        path = arguments[1] if call in ("rename", "link") else arguments[0]
+        written.add(path)
+        if call in ("close", "rename", "link") and path in disk.inodes:
+            for glob in (glob for glob in trainer.saves if fnmatchcase(path, glob)):
+                needed[glob] = path, disk.inodes[path].data
+        if len(needed) == len(trainer.saves) > 0:
+            script.saves.append(SaveRecord(dict(needed.values()), ended=len(operations)))
+            needed = {}
+            wholes.append(index)
+    for (before, after), (start, end) in zip(pairwise(script.saves), pairwise(wholes), strict=True):
+        before.ended = after.began = _after_longest_pause(operations, start, end)
+    if needed and wholes:  # The kill came in the middle of a save.
+        began = _after_longest_pause(operations, wholes[-1], len(operations) - 1)
+        script.saves[-1].ended = began
+        script.saves.append(SaveRecord({"": b""}, began=began, ended=len(operations) + 1))
+    paths = written | disk.inodes.keys()
+    script.restless = {path for path in paths if _matches(path, trainer.restless)}
+    for save in script.saves[:1]:
+        save.own = {path for path in paths if _matches(path, (*_LOGS, *trainer.replaced))}
+    return script
+
+
+def _after_longest_pause(operations, start, end):
+    return max(range(start + 1, end + 1), key=lambda i: operations[i].time - operations[i - 1].time)
+
+
+def _matches(path, globs):
+    return any(fnmatchcase(path, glob) for glob in globs)

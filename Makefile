@@ -3,6 +3,7 @@
 PYTHON ?= python3
 BENCH ?= bench/transfer.py bench/datasets.py
 TORCH := 2.13.0
+CORPUS_TORCH := torch==2.14.1 torchvision==0.29.1
 AWS_CLI := 1.45.11
 
 PY := .venv/bin/python
@@ -43,7 +44,7 @@ lint: .venv/.test tools ## Check style, types, imports, shell scripts and workfl
 	shellcheck .ci/run scripts/*.sh examples/*.sh tests/cluster/harness/*.sh
 	actionlint .github/workflows/*.yml
 
-test-frameworks: .venv/.test tools .work/frameworks/.done ## Test the layouts against the heavy frameworks
+test-frameworks: .venv/.test tools .work/frameworks/.done .work/corpus/.done ## Kill and resume real frameworks and trainers
 	pytest -m frameworks
 
 test-kueue: can-cluster .venv/.test ## Test admission and preemption with a real Kueue
@@ -118,6 +119,12 @@ $(PY):
 	$(PY) -m venv $(@D)
 	$(@D)/bin/python $(PIP) --no-deps -r $<
 	$(call install-torch,$(@D)/bin/python)
+	@touch $@
+
+.work/corpus/.done: requirements/corpus.txt | $(PY)
+	$(PY) -m venv $(@D)
+	$(@D)/bin/python $(PIP) --no-deps -r $<
+	$(@D)/bin/python $(PIP) --no-warn-conflicts $(CORPUS_TORCH)
 	@touch $@
 
 .work/bench-datasets/.done: requirements/bench-datasets.txt | $(PY)

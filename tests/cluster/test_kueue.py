@@ -20,7 +20,20 @@ SAVES_ON_SIGTERM = toy("""
         save(10)
         pause("work")
 """)
-SAVING_ON_NOTICE = {"SIGTERM": (SAVES_ON_SIGTERM, {})}
+SAVES_ON_REQUEST = toy("""
+    import piton
+
+    if not resume():
+        save(10)
+        piton.should_save()
+        print("paused at work.")
+        while True:
+            time.sleep(0.05)
+            if piton.should_save():
+                with piton.saving():
+                    save(20)
+""")
+SAVING_ON_NOTICE = {"SIGTERM": (SAVES_ON_SIGTERM, {}), "hook": (SAVES_ON_REQUEST, {"hook": True})}
 """Each way to save on notice: the trainer, and what it adds to spec.checkpoints."""
 
 

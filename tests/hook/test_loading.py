@@ -1,0 +1,102 @@
+"""The hook and the launcher in an image that has nothing of Piton's."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from piton_sidecar.contract import LAUNCHER
+from piton_sidecar.runtime.hook_folder import install_hook
+from piton_sidecar.runtime.state_dir import tell_resume, tell_resume_args
+from piton_sidecar.runtime.tools import install_tools
+from tests.support.runs import write
+
+BARE_PYTHON = os.environ.get("OLD_PYTHON") or os.path.realpath(sys.executable)
+"""Outside the virtual environment. Set OLD_PYTHON to try the oldest that the hook supports."""
+
+
+def python(tmp_path, source, files, **env):
+    install_hook(tmp_path / "hook")
+    write(tmp_path / "image", {name: text.encode() for name, text in files.items()})
+    env["PYTHONPATH"] = f"{tmp_path}/hook:{tmp_path}/image"
+    done = subprocess.run(
+        [BARE_PYTHON, "-c", source], env=env, cwd=tmp_path, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    return done
+
+
+def test_piton_can_be_imported_and_the_images_sitecustomize_still_runs(tmp_path):
+    tell_resume(tmp_path, "resume", "/out/step-1")
+    source = """
+import piton, sitecustomize, piton_hook.huggingface, piton_hook.lightning
+with piton.saving(step=1):
+    print(sitecustomize.OWN, piton.should_save(), piton.resume_from())
+"""
+    files = {"sitecustomize.py": "OWN = 'image'"}
+
+    done = python(tmp_path, source, files, PITON_STATE_DIR=str(tmp_path))
+
+    assert (done.stdout, done.stderr) == ("image False /out/step-1\n", "")
+
+
+def test_an_installed_piton_is_not_hidden(tmp_path):
+    done = python(tmp_path, "import piton; print(piton.OWN)", {"piton/__init__.py": "OWN = 1"})
+
+    assert (done.stdout, done.stderr) == ("1\n", "")
+
+
+def test_a_framework_that_the_hook_does_not_know_still_runs(tmp_path):
+    files = {"transformers/__init__.py": "__version__ = '99.0'", "transformers/trainer.py": "X = 1"}
+
+    done = python(tmp_path, "from transformers.trainer import X; print(X)", files)
+
+    assert done.stdout == "1\n"
+    assert "does not know transformers 99.0" in done.stderr
+    assert "cannot serve transformers.trainer" in done.stderr
+
+
+def test_a_state_directory_that_is_gone_does_not_stop_the_loop(tmp_path):
+    source = "import piton\nwith piton.saving(): print(piton.should_save())"
+
+    done = python(tmp_path, source, {}, PITON_STATE_DIR=str(tmp_path / "gone"))
+
+    assert done.stdout == "False\n"
+    assert done.stderr.count("cannot hear requests") == 1
+
+
+@pytest.fixture
+def launcher(tmp_path):
+    install_tools(tmp_path / "tools", hook=True)
+    return [word.format(tmp_path / "tools") for word in LAUNCHER]
+
+
+def test_the_launcher_changes_only_the_arguments_and_the_python_path(tmp_path, launcher):
+    env = {
+        "PATH": "/none:/usr/bin:/bin",
+        "a.b": "c=\xe9",
+        "PYTHONHOME": "/none",
+        "PYTHONPATH": "/a",
+    }
+    tell_resume_args(tmp_path, ["LAST=a b", "EMPTY="])
+
+    shown = subprocess.check_output([*launcher, "start", tmp_path, "env"], env=env, text=True)
+
+    changed = {"PYTHONPATH": f"{tmp_path}/tools/hook:/a", "LAST": "a b", "EMPTY": ""}
+    assert dict(line.split("=", 1) for line in shown.splitlines()) == env | changed
+    piped = subprocess.run([*launcher, "start", "/none", "sh", "-c", "kill -PIPE $$"])
+    assert piped.returncode == -signal.SIGPIPE
+
+
+@pytest.mark.skipif(os.getuid() or not shutil.which("chroot"), reason="needs root for chroot")
+def test_the_launcher_runs_in_an_empty_image(tmp_path, launcher):
+    inside = [word.format("/tools") for word in LAUNCHER]
+    tell_resume_args(tmp_path, ["resumed"])
+    trainer = [*inside[:-1], "-c", "import sys; print(sys.argv[1:])"]
+
+    shown = subprocess.check_output(["chroot", tmp_path, *inside, "start", "/", *trainer])
+
+    assert shown == b"['resumed']\n"

@@ -94,6 +94,16 @@ def test_include_selects_files(trainer, watch, spy, glob, expected):
     assert spy.calls["open"] == len(expected - {"best"})
 
 
+@pytest.mark.parametrize(
+    ("glob", "expected"),
+    [("**/x", {"x", "a/x", "a/b/x"}), ("a/**/x", {"a/x", "a/b/x"}), ("**/b/**/x", {"a/b/x"})],
+)
+def test_two_stars_stand_for_whole_folders(trainer, watch, glob, expected):
+    names = ["x", "best_x", "a/x", "a/best_x", "a/b/x", "a/b/xy", "club/best_x"]
+    trainer.commit("step-1", {f"step-1/{name}": name.encode() for name in names})
+    assert set(watch(glob).poll().files()) == expected
+
+
 def test_an_include_that_selects_nothing_says_what_there_is(trainer, watch):
     trainer.save(1)
     with pytest.raises(ConfigError, match=r"\*\.bin.*step-1/weights"):

@@ -35,6 +35,48 @@ time.sleep(300)
     assert "fetched 0 of 2" in piton("pull", s3_url, "copy", "--only", "logs").ends_with(0)
 
 
+def test_a_kill_keeps_a_progress_bar_and_a_binary_log_among_the_checkpoints(piton, tmp_path):
+    script = """
+import os, time
+os.makedirs("out/wandb/offline-run-1")
+bar, tracker = open("out/train.log", "ab", 0), open("out/wandb/offline-run-1/run-a.wandb", "ab", 0)
+for step in range(3000):
+    bar.write(b"\\r%d/3000" % step)
+    tracker.write(b"\\0%d" % step)
+    time.sleep(0.1)
+"""
+    command = piton("run", "--store", "run", "--checkpoints", "out", script=script)
+    beginnings = {
+        "train.log": b"\r0/3000\r1/3000",
+        "wandb/offline-run-1/run-a.wandb": b"\x000\x001",
+    }
+
+    def are_stored():
+        found = dict(contents(str(tmp_path / "run"), "logs"))
+        return all(found.get(path, b"").startswith(data) for path, data in beginnings.items())
+
+    until(are_stored)
+    command.kill()
+    assert are_stored()
+
+
+def test_samples_on_a_shared_volume_are_stored_once_and_others_by_each_node(piton, tmp_path):
+    script = """
+import os
+rank = os.environ["PET_NODE_RANK"]
+for path in (f"shared/{rank}.txt", f"own-{rank}/train.log"):
+    open(path, "w").write(rank)
+"""
+    flags = ("run", "--store", "run", "--samples", "shared", "--nodes", 2, "--attempt", "a")
+    nodes = [piton(*flags, "--node-rank", r, "--logs", f"own-{r}", script=script) for r in (0, 1)]
+    for node in nodes:
+        node.ends_with(0)
+    url = str(tmp_path / "run")
+    assert sorted(contents(url, "samples")) == [("0.txt", b"0"), ("1.txt", b"1")]
+    assert sorted(contents(url, "logs")) == [("train.log", b"0"), ("train.log", b"1")]
+    assert sorted(path.name for path in tmp_path.glob("shared/*")) == ["0.txt", "1.txt"]
+
+
 def test_a_job_file_brings_inputs_and_chooses_samples(piton, s3_url, tmp_path):
     data = s3_url.replace("/run", "/data")
     open_store(data).put("words/a.txt", b"word")

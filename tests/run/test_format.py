@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 from pathlib import Path
 
 import pytest
@@ -9,7 +10,7 @@ import xxhash
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from piton.errors import DamagedError, NewerFormatError
+from piton.errors import DamagedError, NewerFormatError, StoreError
 from piton.run import Catalog, Contender, Holder, Journal, SideFiles
 from piton.run.entry import FORMAT
 from piton.run.journal import READABLE_ENTRIES, entry_key
@@ -109,6 +110,22 @@ def test_finding_the_newest_entry_takes_two_requests_however_many_there_are(s3_u
     assert writer.journal.after(first) == writer.entry
     sizes = [info.size for info in writer.store.list("journal/")]
     assert (len(sizes), sum(map(bool, sizes))) == (31, READABLE_ENTRIES)
+
+
+@pytest.mark.parametrize("fault", ["no bucket", "wrong secret", "no server"])
+def test_an_error_names_the_run_and_not_the_journals_keys(s3_url, monkeypatch, fault):
+    url = s3_url.replace("/run", "-absent/run") if fault == "no bucket" else s3_url
+    monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
+    if fault == "wrong secret":
+        monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong")
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        if fault == "no server":
+            monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{closed.getsockname()[1]}")
+        with pytest.raises(StoreError) as raised:
+            Journal(open_store(url)).newest()
+    assert url in str(raised.value)
+    assert "journal" not in str(raised.value)
 
 
 def test_a_bucket_of_format_1_opens_whole(tmp_path):

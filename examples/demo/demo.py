@@ -1,4 +1,7 @@
-"""Kill a training run in the middle of a save, wipe its disk, and resume it from MinIO."""
+"""Kill a training run in the middle of a save, wipe its disk, and resume it from MinIO.
+
+Then stop another with notice, as a preemption does, and lose no work.
+"""
 
 import hashlib
 import os
@@ -48,9 +51,30 @@ def kill_during_a_save(disk):
         process.wait()
 
 
+def stop_with_notice(disk):
+    flags = ["--store", f"{URL}-on-request", "--checkpoints", disk / "out", "--hook"]
+    command = [*PITON, "run", *flags, "--", sys.executable, HERE / "train_on_request.py"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        for line in process.stdout:
+            print(line, end="", flush=True)
+            if line.startswith("trainer: at step 1000,"):
+                say("7. SIGTERM. Piton asks for a save, stores it, and only then passes it on")
+                process.terminate()
+    shutil.rmtree(disk)
+    say(f"8. It exited with {process.returncode}. The same command on an empty disk")
+    subprocess.run(command, check=True)
+
+
 def fingerprint(path):
     weights = np.load(path)
     return hashlib.sha256(b"".join(weights[name].tobytes() for name in weights)).hexdigest()
+
+
+def compare(undisturbed, disturbed, label):
+    expected, actual = (fingerprint(folder / "final.npz") for folder in (undisturbed, disturbed))
+    print(f"{'undisturbed':20} {expected}\n{label:20} {actual}")
+    print("They are identical." if expected == actual else "They DIFFER.", flush=True)
+    return expected == actual
 
 
 def main(work):
@@ -70,12 +94,13 @@ def main(work):
 
     say("5. The final weights, the resumed run's fetched from the bucket")
     subprocess.run([*PITON, "restore", URL, work / "result"], check=True)
-    expected, actual = (
-        fingerprint(work / name / "final.npz") for name in ("undisturbed", "result")
-    )
-    print(f"undisturbed         {expected}\nkilled and resumed  {actual}")
-    print("They are identical." if expected == actual else "They DIFFER.")
-    return 0 if expected == actual else 1
+    after_a_kill = compare(work / "undisturbed", work / "result", "killed and resumed")
+
+    say("6. A preemption gives notice. This trainer saves only when Piton asks it to")
+    shutil.rmtree(disk)
+    stop_with_notice(disk)
+    after_a_notice = compare(work / "undisturbed", disk / "out", "stopped and resumed")
+    return 0 if after_a_kill and after_a_notice else 1
 
 
 if __name__ == "__main__":

@@ -42,7 +42,7 @@ def save(folder, model, momentum, step):
     (folder / "state.json").write_text(json.dumps({"step": step}))
 
 
-def main(out):
+def main(out, should_save=lambda step: step % SAVE_EVERY == 0):
     rng = np.random.default_rng(1)
     shapes = {"w1": (2, 32), "b1": (32,), "w2": (32, 32), "w3": (32,)}
     model = {name: rng.normal(0, shape[0] ** -0.5, shape) for name, shape in shapes.items()}
@@ -59,7 +59,7 @@ def main(out):
         for name, slope in slopes.items():
             momentum[name] = 0.9 * momentum[name] + slope
             model[name] = model[name] - 0.05 * momentum[name]
-        if step % SAVE_EVERY == 0:
+        if should_save(step):
             print(f"trainer: step {step}, accuracy {gradients(model, x, y)[1]:.0%}", flush=True)
             save(out / f"step-{step:05}", model, momentum, step)
     np.savez(out / "final.npz", **model)

@@ -46,6 +46,8 @@ class Timeline:
         self._unread = True
         self._whole_directory: Save | None = None
         self._held: set[Save] | None = None
+        self.trainer_announces = False
+        """It says when its saves end, or is expected to."""
         self.tree: Tree = {}
         self.tracker = self._new_tracker()
         self.changes = 0
@@ -68,7 +70,8 @@ class Timeline:
     def caveat(self) -> str | None:
         tracker = self.tracker
         begun = any(save.state() for save in tracker.saves[-2:])
-        return CAVEAT if begun and tracker.labeller.quiet_seconds else None
+        inferred = begun and not self.trainer_announces
+        return CAVEAT if inferred and tracker.labeller.quiet_seconds else None
 
     def observe(
         self,

@@ -65,7 +65,9 @@ class ReportedDirectory(WatchedDirectory):
         return self.watcher.reports
 
     def _tell_timeline(self) -> None:
-        watcher = self.watcher
+        watcher, last = self.watcher, self.timeline.tracker.boundaries.last
+        expected = self.settings.hook and (last is None or last.learned)  # Restored, not saved.
+        self.timeline.trainer_announces = expected or bool(watcher.reports.all)
         if watcher.inside_a_save:
             self.timeline.hold(shows_a_part=watcher.shows_a_part)
         else:

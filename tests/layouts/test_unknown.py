@@ -348,3 +348,27 @@ def test_a_half_deleted_oldest_save_is_no_measure(scene):
     for path, content in files.items():
         scene.write(path, content)
     assert scene.newest("unwatched").name == "step_2"
+
+
+def test_declared_checkpoints_need_no_file_that_looks_like_weights(tmp_path):
+    scene = Scene(tmp_path, rules={"checkpoints": r"save-(?P<step>\d+)", "marker": "DONE"})
+    for step in (1, 2, 3):
+        files = {f"save-{step}/table.json": as_json(step=step), f"save-{step}/DONE": b""}
+        assert scene.save(files).step == step
+
+
+def test_saves_whose_optimizer_was_overwritten_unseen_teach_nothing(scene):
+    def save(step):
+        return {f"model_step{step}.pt": torch(step), "optimizer.pt": torch(step)}
+
+    for step in (1, 2):
+        scene.save(save(step))
+    for step in (3, 4, 5):
+        for path, content in save(step).items():
+            scene.write(path, content)
+        scene.now += 60
+    assert scene.commit().step == 5
+    assert not scene.saves()["model_step3.pt"].complete
+    scene.write("model_step6.pt", torch(6))
+    scene.rest(30)
+    assert "lacks optimizer.pt" in scene.why_not("model_step6.pt")

@@ -9,9 +9,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from piton.run.entry import FIXED_NAME
-from piton_sidecar.disk.tree import Tree
+from piton_sidecar.disk.tree import FileStat, Tree
 from piton_sidecar.formats.contents import CHANGING, EMPTY, OPEN
-from piton_sidecar.layouts import markers, names, shards
+from piton_sidecar.layouts import markers, names, replay, shards
 from piton_sidecar.layouts.candidates import Candidate, Directory, Problem, TrainerState
 from piton_sidecar.layouts.history import History
 from piton_sidecar.layouts.labels import QUIET_SECONDS, Labeller, Rank
@@ -43,7 +43,7 @@ class Judge:
             *shards.missing(candidate, directory),
         ]
         if not save.state() and (save.rewrites or self.history.main_rank >= Rank.OCCASIONAL):
-            before = save.rewrites.state() if save.rewrites else save.usual
+            before = save.rewrites.state() if save.rewrites else _usual_state(save)
             found += [Problem("it has no new weights yet")] if before and not found else []
         # What a callback adds after the marker does not make the marker an old one.
         added = {
@@ -64,7 +64,11 @@ class Judge:
         lacking = self._lacking(save)
         later = {p.label.series for p in save.successor.parts.values()} if save.successor else ()
         # What the saves before and after it have, this one never got.
-        if holes := [problem for series, problem in lacking.items() if series in later]:
+        if holes := [
+            problem
+            for series, problem in lacking.items()
+            if series in later or (save.successor and self.is_overwritten(series, save))
+        ]:
             return holes
         if save.moved_on or self.trainer == "succeeded":
             return []
@@ -73,6 +77,13 @@ class Judge:
             found += [*self._out_of_order(save), *self._short(save)]
             found += self._unrested(save, candidate, idle_since) if not found else ()
         return found
+
+    def is_overwritten(self, path: str, save: Save) -> bool:
+        """Whether state with a fixed name is of a later save, and may have had one's version."""
+        stat = self.directory.tree.get(path)
+        if stat is None or self.labeller.rank(path, stat) < Rank.STATE or path in save.parts:
+            return False
+        return replay.written_ns(stat) / 1e9 > save.ended
 
     def with_shares(self, save: Save, candidate: Candidate, shares: Tree) -> list[Problem]:
         """What is still wrong when the other nodes' files are added to this one's."""
@@ -228,6 +239,15 @@ class Judge:
             yield Problem(f"no earlier save was like it, so it must rest for {seconds} s", wait)
         elif seconds and wait > 0:
             yield Problem("no earlier save was like it, and the trainer ended before it had rested")
+
+
+def _usual_state(save: Save) -> list[str]:
+    """Declared checkpoints may have none: a small trainer's whole state fits in a JSON file."""
+    typical = {
+        series: FileStat("file", usages[-1].size // max(1, usages[-1].files), 0)
+        for series, usages in save.usual.items()
+    }
+    return [series for series, stat in typical.items() if names.is_state(series, stat)]
 
 
 def count_shares(shares: Tree, uncounted: set[str]) -> Mapping[str, int]:

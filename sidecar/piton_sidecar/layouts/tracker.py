@@ -297,7 +297,17 @@ class SaveTracker:
         on_disk = [path for path, stat in save.state().items() if self._has(path, stat)]
         if self.labeller.has_marker or any(self.directory.contents(p).flaw for p in on_disk):
             return bool(save.complete) or not proofs
-        return not successor.unsure_start and bool(save.moved_on or save.complete or not save.known)
+        if successor.unsure_start or self._was_seen_too_late(save, successor):
+            return False
+        return bool(save.moved_on or save.complete or not save.known)
+
+    def _was_seen_too_late(self, save: Save, successor: Save) -> bool:
+        """Its optimizer may be gone unseen. Learning from it would confirm later saves too soon."""
+        return any(
+            len(usages) > 1 or path not in successor.parts
+            for path, usages in save.usual.items()
+            if self.judge.is_overwritten(path, save)
+        )
 
     def _learn(self, save: Save, successor: Save) -> None:
         pause = max(0.0, successor.began - save.ended) or None

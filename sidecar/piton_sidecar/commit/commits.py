@@ -52,6 +52,7 @@ class Commits:
             directory.settings.path,
             directory.index,
             lambda keys: writer.catalog.unnamed(writer.entry, keys),
+            volume.is_foreign,
         )
 
     @property

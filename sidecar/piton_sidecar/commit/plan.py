@@ -92,6 +92,7 @@ class Planner:
     index: LocalIndex
     unnamed: Callable[[Iterable[str]], set[str]]
     """Which of these keys no listed snapshot names."""
+    is_restored: Callable[[str, FileStat], bool] = lambda path, stat: False
 
     def plan(
         self,
@@ -157,9 +158,14 @@ class Planner:
         for path in snapshot.held.keys() - own:
             if stored := before.get(path) or plan.base.own.get(path):
                 side[path] = stored
-        files = {path: stat for path, stat in snapshot.side.items() if stat.kind == "file"}
+        # The other node may have stored a later version than the one that was restored here.
+        others = {path for path, file in before.items() if file.node}
+        here = {
+            p: s for p, s in snapshot.side.items() if not (p in others and self.is_restored(p, s))
+        }
+        files = {path: stat for path, stat in here.items() if stat.kind == "file"}
         found, todo = self._find(files, before, any_name=True), {}
-        for path, stat in snapshot.side.items():
+        for path, stat in here.items():
             old = before.get(path)
             if stat.kind != "file":
                 if record := self._without_object(plan, path, stat):

@@ -57,6 +57,8 @@ class VolumeState:
 
     def continues(self, entry: Entry) -> bool:
         """Whether no other disk has moved the run on, and no rollback has moved it back."""
+        if any(each.manifest in self.heads[1:] for each in entry.checkpoints[:-1]):
+            return False  # The commit that was in doubt was made, and then rolled back.
         return (entry.newest.manifest if entry.newest else None) in self.heads
 
     def is_foreign(self, path: str, stat: FileStat) -> bool:

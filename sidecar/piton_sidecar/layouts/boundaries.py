@@ -359,6 +359,9 @@ class Boundaries:
             if numbered and all(each.identity != label.identity for each in numbered):
                 return False
         role, gap = self._history.role(series), write.at - last.ended
+        # Files that are written within one tick of the clock are seen in either order.
+        if last.has_root(label.root) and series not in last.leading and not self.is_far(gap):
+            return role != "frequent"
         if role in ("frequent", "leading"):
             return False
         leading = last.leading.get(series)

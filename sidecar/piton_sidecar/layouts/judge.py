@@ -161,7 +161,12 @@ class Judge:
             if series in save.frequent or (trails and (sporadic or not heuristic)):
                 continue
             part = save.parts.get(series) or save.trailing.get(series)
-            part = part or (None if trails else save.leading.get(series))
+            leading = save.leading.get(series)
+            if not part and leading and (not trails or save.has_root(leading.label.root)):
+                part = leading
+            # mmengine saves the same name again at once, when it has found a new best.
+            if not part and trails and save.rewrites and save.began - save.after < SETTLE_SECONDS:
+                part = save.rewrites.trailing.get(series)
             files, usual = len(part.files) if part else 0, min(each.files for each in usages)
             if not files:
                 found[series] = Problem(f"it lacks {series}, which earlier saves had")

@@ -214,7 +214,7 @@ def test_a_trainer_that_ignores_the_restore_is_reported(launch, url, out):
     push(url, out, 100)
     run = launch(url).started()
     save(run.directory, 10)
-    run.says("ignored it")
+    run.says("seems to have started afresh")
     assert stored(url) == ["checkpoint-100", "checkpoint-10"]
 
 

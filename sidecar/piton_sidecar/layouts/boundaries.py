@@ -320,15 +320,22 @@ class Boundaries:
                 save.leading[series] = part
             elif last:
                 last.frequent.add(series)
-        for series, part in list(last.trailing.items()) if last else ():
-            numbered = part.label.strength >= Strength.PLAIN
-            if last and series not in self.between and last.vanished.keys().isdisjoint(part.files):
-                nearer = part.began - last.ended > 2 * (began - part.ended) + TICK_SECONDS
-                usual = self._history.role(series) == "trailing"
-                if part.label.identity == write.label.identity if numbered else nearer > usual:
-                    save.leading[series] = last.trailing.pop(series)
+        if last:
+            self._take_trailing(last, save, write, began)
         self.between = {}
         self._rounds.clear()
+
+    def _take_trailing(self, last: Save, save: Save, write: Write, began: float) -> None:
+        """What seemed to follow the last save may have been the beginning of this one."""
+        for series, part in list(last.trailing.items()):
+            nearer = part.began - last.ended > 2 * (began - part.ended) + TICK_SECONDS
+            leads = nearer and self._history.role(series) != "trailing"
+            if part.label.strength >= Strength.PLAIN:
+                leads = part.label.identity == write.label.identity
+            if leads and series not in self.between:
+                del last.trailing[series]
+                gone = [last.vanished.pop(path) for path in part.files.keys() & last.vanished]
+                save.leading |= {} if gone else {series: part}
 
     def _add_lighter(self, write: Write) -> Save | None:
         label, series, last = write.label, write.label.series, self.last

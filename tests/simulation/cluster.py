@@ -33,8 +33,9 @@ class Cluster:
         self.current = []
         self._trainings = {}
         self.stormy = True
+        self.volume_reuse = 0.5
         self._contested = False
-        self._wants_rollback = False
+        self.wants_rollback = False
         self._rolled_back_to = None
         self.auditor = Auditor(world, self.job.checkpoints.keep)
         self.auditor.on_entry = self._check_entry
@@ -138,13 +139,13 @@ class Cluster:
             if not self._has_failed():
                 break
             self._end_attempt()
-            if self._wants_rollback and len(self.auditor.listed) > 1:
-                self.roll_back(self._random.choice(self.auditor.listed[:-1]))
-            self._wants_rollback = False
+            if self.wants_rollback and len(self.auditor.listed) > 1:
+                self._roll_back(self._random.choice(self.auditor.listed[:-1]))
+            self.wants_rollback = False
         newest = self.auditor.contents[self.auditor.listed[-1]["manifest"]]
         world.require(step_of(newest) == LAST_STEP, STORED, newest)
 
-    def roll_back(self, target):
+    def _roll_back(self, target):
         """As a user does, who has stopped the job."""
         for pod in self.pods:
             pod.kill()
@@ -161,7 +162,7 @@ class Cluster:
     def _launch(self, attempt):
         earlier, self.current, self._contested = self.current, [], False
         for rank in range(self._habits.nodes):
-            reuse = earlier and not earlier[rank].alive and self.world.chance(0.5)
+            reuse = earlier and not earlier[rank].alive and self.world.chance(self.volume_reuse)
             if reuse:
                 self.world.note("reused volumes")
             self.current.append(self.add(attempt, rank, earlier[rank].volume if reuse else None))
@@ -233,7 +234,7 @@ class Cluster:
     def _stop_to_roll_back(self, _):
         deadline = self.world.now + 15
         self.world.until(lambda: len(self.auditor.listed) > 1 or self.world.now > deadline)
-        self._wants_rollback = True
+        self.wants_rollback = True
         self._kill(self.current[0])
 
     def _damage(self, _):

@@ -98,7 +98,7 @@ class Pod:
     def _run_sidecar(self):
         self.control = Control()
         self._tell_sidecar()
-        self.outcome = _play(self.site, self.control)
+        self.outcome = _play(self.site, self.control, None)
         self._world.say("outcome:", self.outcome.stored, self.outcome.fatal)
         self._cluster.check_outcome(self)
         self.sidecar.kill()

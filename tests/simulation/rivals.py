@@ -56,6 +56,8 @@ def _side_file_on_disk(scratch, number):
 class Rivals:
     """Writers here do in brief what the sidecar does; `Cluster` runs the sidecar itself."""
 
+    ACTS = (*["write"] * 4, *["read"] * 2, "prune", "roll_back", "damage")
+
     def __init__(self, world, scratch):
         self._world, self._random, self._scratch = world, world.random, scratch
         self._keep = world.random.choice(POLICIES)
@@ -71,11 +73,10 @@ class Rivals:
         world, random = self._world, self._random
         world.bucket.weather = Weather.draw(random, worst=0.05, longest_delay=2 * LEASE)
         self._start("write", self._write)
-        acts = [self._write] * 4 + [self._read] * 2 + [self._prune, self._roll_back, self._damage]
         for _ in range(random.randint(1, 3)):
             world.sleep(random.uniform(0, LEASE / 2))
-            act = random.choice(acts)
-            self._start(act.__name__.strip("_"), act)
+            act = random.choice(self.ACTS)
+            self._start(act, getattr(self, f"_{act}"))
         world.until(lambda: not any(each.alive for each in self._processes), pause=1)
         world.bucket.weather = Weather()
         world.until(lambda: not world.bucket.late_writes, pause=1)

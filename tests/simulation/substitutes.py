@@ -3,6 +3,7 @@
 import importlib
 import inspect
 import logging
+import os
 import pkgutil
 import secrets
 import shutil
@@ -11,6 +12,7 @@ import sys
 import tempfile
 import threading
 import time
+import weakref
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from datetime import datetime
@@ -36,6 +38,7 @@ _PACKAGES = ("commit", "formats", "group", "layouts", "mirror", "restore", "runt
 _MODULES = ("pod", "cli.prune", "cli.rollback")
 _real_describe = tree.describe
 _real_set_attributes = restore.set_attributes
+_living_watchers = weakref.WeakSet()
 
 
 def me():
@@ -138,11 +141,14 @@ class Disk:
 
 
 class DiskWatcher:
+    """Its methods replace Watcher's, so that they are under the subclasses too."""
+
     def __init__(self, root, *, events=True):
         self.root, self._disk = root, me().world.disks[root]
         self._disk.watchers.append(self)
         self._news, self._tree, self._changes = Event(), {}, None
         self.order = {}
+        _living_watchers.add(self)
 
     def tree(self, *, fresh=False):
         if fresh or self._changes != self._disk.changes:
@@ -162,6 +168,20 @@ class DiskWatcher:
     def close(self):
         if self in self._disk.watchers:
             self._disk.watchers.remove(self)
+
+    def __del__(self):
+        pass
+
+
+@contextmanager
+def _disk_watchers():
+    methods = {name: each for name, each in vars(DiskWatcher).items() if inspect.isfunction(each)}
+    try:
+        with mock.patch.multiple(Watcher, **methods):
+            yield
+    finally:
+        while _living_watchers:  # The real __del__ will close it.
+            _living_watchers.pop()._alarm = os.eventfd(0)
 
 
 def describe(path):
@@ -202,12 +222,11 @@ def _substitutes():
     return [
         (time, clock),
         (datetime, SimpleNamespace(now=lambda zone: datetime.fromtimestamp(clock.time(), zone))),
-        (threading, SimpleNamespace(Event=Event, Thread=Thread, Lock=threading.Lock)),
+        (threading, SimpleNamespace(**vars(threading) | {"Event": Event, "Thread": Thread})),
         (secrets, SimpleNamespace(token_hex=lambda n: me().world.random.randbytes(n).hex())),
         (signal, SimpleNamespace(**vars(signal) | {"signal": lambda *_: None})),
         (ThreadPoolExecutor, Executor),
         (Transfer, InlineTransfer),
-        (Watcher, DiskWatcher),
         (_real_describe, describe),
         (open_store, lambda _: Connection(me())),
     ]
@@ -247,6 +266,7 @@ def substituted():
                 elif inspect.isclass(value) and inspect.isfunction(vars(value).get("__init__")):
                     _replace_default_clocks(stack, value.__init__)
         stack.enter_context(mock.patch.object(staging, "set_attributes", set_attributes))
+        stack.enter_context(_disk_watchers())
         stack.enter_context(mock.patch.object(click, "echo"))
         # So that short schedules reach the blanking of entries.
         stack.enter_context(mock.patch.object(journal, "READABLE_ENTRIES", 2))

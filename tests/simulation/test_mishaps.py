@@ -185,3 +185,54 @@ def test_a_lost_file_outside_the_checkpoints_does_not_stall_the_finish(play):
         del objects[key]
 
     assert play(script, nodes=1, final_files=True)["attempts"] == 1
+
+
+def restart_on_the_same_volumes(cluster):
+    cluster.volume_reuse = 1
+    for pod in cluster.current:
+        pod.kill()
+
+
+def test_a_commit_is_rolled_back_before_its_volume_has_heard_of_it(play):
+    def script(cluster, world):
+        world.until(lambda: len(cluster.auditor.listed) == 2, pause=0.001)
+        cluster.wants_rollback = True
+        restart_on_the_same_volumes(cluster)
+
+    assert play(script, nodes=1)["starts after a rollback"]
+
+
+def test_the_next_folder_holds_only_a_temporary_file(play):
+    def script(cluster, world):
+        world.until(lambda: cluster.auditor.listed, pause=0.005)
+        root = cluster.current[1].disk.root
+        world.until(lambda: any(root.glob("*/*.tmp")), pause=0.001)
+        restart_on_the_same_volumes(cluster)
+
+    assert play(script)["reused volumes"]
+
+
+@pytest.mark.parametrize("style", ["fixed names", "fixed names and a marker"])
+def test_a_group_starts_afresh_though_node_0_has_a_save_that_was_never_stored(play, style):
+    def script(cluster, world):
+        leader = cluster.current[0]
+        world.until(lambda: leader.training, pause=0.005)
+        leader.sidecar.pause(100)
+        world.until(lambda: leader.exit_ok)
+        restart_on_the_same_volumes(cluster)
+
+    assert play(script, style=style)["fresh trainers"] == 4
+
+
+@pytest.mark.parametrize("late_node", [1, 2])
+def test_a_finished_job_runs_again_and_each_node_rewrites_its_result(play, late_node):
+    def script(cluster, world):
+        history, first = cluster.auditor.history, cluster.current[0]
+        world.until(lambda: history and history[-1]["state"] == "finished", pause=0.001)
+        restart_on_the_same_volumes(cluster)
+        world.until(lambda: cluster.current[0] is not first)
+        late = cluster.current[late_node]
+        world.until(lambda: late.training, pause=0.001)
+        late.sidecar.pause(3)
+
+    assert play(script, nodes=3, final_files=True)["attempts"] == 2

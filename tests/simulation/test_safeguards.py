@@ -15,13 +15,17 @@ from piton_sidecar.layouts.judge import Judge
 from piton_sidecar.runtime.member import Member
 from tests.simulation.auditor import FAILS_CLOSED, ONE_WRITER, RETENTION, STORED, WHOLE
 from tests.simulation.cluster import ROLLBACK
-from tests.simulation.kernel import Violation
+from tests.simulation.kernel import Violation, World
+from tests.simulation.rivals import Rivals
 from tests.simulation.schedules import simulate
+from tests.simulation.training import OVERWRITING, UNCOORDINATED, Habits
 
 
-def caught(scenario, *guarantees):
+def caught(scenario, *guarantees, habits=lambda habits: True):
+    """`habits` chooses the trainers that can show the fault, which saves time."""
+    seeds = range({"rivals": 3000, "nodes": 1000}[scenario])
     with pytest.raises(Violation, match="|".join(guarantees)):
-        simulate(scenario, range({"rivals": 3000, "nodes": 200}[scenario]))
+        simulate(scenario, (seed for seed in seeds if habits(Habits.draw(World(seed)))))
 
 
 def test_a_removed_fence(monkeypatch):
@@ -88,6 +92,7 @@ def test_restoring_without_verifying(monkeypatch):
         yield memoryview(store.get(key))
 
     monkeypatch.setattr(receiving, "read_part", unverified)
+    monkeypatch.setattr(Rivals, "ACTS", ("damage", "read"))
     caught("rivals", WHOLE)
 
 
@@ -98,23 +103,23 @@ def test_committing_without_judging_the_union(monkeypatch):
 
 def test_judging_an_unmarked_save_by_node_0s_part_of_the_earlier_ones(monkeypatch):
     monkeypatch.setattr(History, "usual_shares", lambda self: {})
-    caught("nodes", WHOLE)
+    caught("nodes", WHOLE, habits=lambda each: each.style == "unmarked" and each.shirked)
 
 
 def test_committing_fixed_names_without_comparing_with_earlier_saves(monkeypatch):
     monkeypatch.setattr(Judge, "doubts", lambda *_: [])
-    caught("nodes", WHOLE)
+    caught("nodes", WHOLE, habits=lambda each: each.style in OVERWRITING)
 
 
 def test_trusting_a_volume_that_is_ahead_of_a_rollback(monkeypatch):
     monkeypatch.setattr(VolumeState, "continues", lambda self, entry: bool(self.heads))
-    caught("nodes", ROLLBACK)
+    caught("nodes", ROLLBACK, habits=lambda each: each.nodes == 1)
 
 
 def test_finishing_without_waiting_for_the_other_nodes(monkeypatch):
     monkeypatch.setattr(Coordinator, "await_done", lambda *_: None)
     monkeypatch.setattr(Coordinator, "all_succeeded", True)
-    caught("nodes", STORED)
+    caught("nodes", STORED, habits=lambda each: each.nodes == 3 and each.style in UNCOORDINATED)
 
 
 def test_a_node_that_succeeds_without_waiting_for_node_0(monkeypatch):

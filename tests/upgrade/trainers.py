@@ -3,7 +3,7 @@
 import hashlib
 import shutil
 
-from tests.layouts.orders import ORDERS, Do
+from tests.layouts.orders import ORDERS, Do, Extra
 from tests.support.runs import archive, contents, trainer_files, write
 
 SIDE_FILES = {"run_id.txt": b"a1b2c3\n", "notes/config.yaml": b"rate: 0.1\n"}
@@ -38,7 +38,7 @@ def _perform(actions, root):
         if not isinstance(action, Do):
             write(root, {action.via or action.path: action.content})
             (root / (action.via or action.path)).rename(root / action.path)
-            needed[action.path] = action.content
+            needed |= {} if isinstance(action, Extra) else {action.path: action.content}
             continue
         path, *other = action.arguments
         if action.method == "link":
@@ -50,7 +50,7 @@ def _perform(actions, root):
             shutil.rmtree(root / path)
         else:
             (root / path).unlink(missing_ok=True)
-    return {path: data for path, data in needed.items() if not path.endswith(".csv")}
+    return needed
 
 
 def digests(root):

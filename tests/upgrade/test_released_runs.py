@@ -3,6 +3,7 @@
 import json
 from unittest import mock
 
+import pytest
 from click.testing import CliRunner
 
 from piton.run import Catalog, Journal
@@ -67,6 +68,7 @@ def test_it_resumes_on_a_new_disk_gains_checkpoints_and_is_pruned(released, laun
     directories = trainers.node_directories(name, released.home / "empty")
     runs = trainers.start_nodes(launch, name, url, directories, "b")
     assert runs[0].resume == said["on a new disk"]
+    assert newest_entry(url).format == 2  # So that release cannot prune what snapshots share.
     assert trainers.digests(directories[0]) == said["restored"][said["ls"][-1]["id"]]
 
     saved = trainers.save(name, 300, directories)
@@ -96,3 +98,8 @@ def test_its_volume_resumes_as_it_would_have(released, launch, tmp_path):
     ask("restore", url, tmp_path / "out")
     assert (saved | trainers.SIDE_FILES).items() <= contents(tmp_path / "out").items()
     assert_nothing_is_lost_or_left_over(url)
+
+
+@pytest.mark.parametrize("released", ["two_nodes"], indirect=True)
+def test_one_nodes_share_is_no_checkpoint_when_the_job_shrinks_to_that_node(released, launch):
+    assert launch(released.url, released.volumes[0]).started().resume["step"] == 200

@@ -967,6 +967,27 @@ spec:
                     description: When it was committed.
                     format: date-time
                     type: string
+              totals:
+                description: What failures have cost the run.
+                type: object
+                properties:
+                  keptSeconds:
+                    description: 'Training that the current checkpoint contains. Default: 0.'
+                    type: integer
+                  lostSeconds:
+                    description: 'Training that was not saved before an attempt ended, or that the run
+                      went back on. Default: 0.'
+                    type: integer
+                  waitingSeconds:
+                    description: 'Time between attempts, and waiting for the lock or for other nodes.
+                      Default: 0.'
+                    type: integer
+                  restoringSeconds:
+                    description: 'Time spent on restores. Default: 0.'
+                    type: integer
+                  lostGpuSeconds:
+                    description: lostSeconds times the GPUs of all nodes, where these are known.
+                    type: integer
               layout:
                 description: The checkpoint layout in use.
                 type: string

@@ -63,6 +63,25 @@ class EndedAttempt(StatusModel):
     """When the operator saw it end."""
 
 
+class TimeTotals(StatusModel):
+    """Where the run's time went, up to its last commit. `kubectl piton report` has the details."""
+
+    kept_seconds: int = 0
+    """Training that the current checkpoint contains."""
+
+    lost_seconds: int = 0
+    """Training that was not saved before an attempt ended, or that the run went back on."""
+
+    waiting_seconds: int = 0
+    """Time between attempts, and waiting for the lock or for other nodes."""
+
+    restoring_seconds: int = 0
+    """Time spent on restores."""
+
+    lost_gpu_seconds: int | None = None
+    """lostSeconds times the GPUs of all nodes, where these are known."""
+
+
 class Condition(StatusModel):
     """One aspect of the job's state."""
 
@@ -135,6 +154,9 @@ class JobStatus(StatusModel):
 
     restored_from: CheckpointStatus | None = None
     """The checkpoint from which the latest attempt started."""
+
+    totals: TimeTotals | None = None
+    """What failures have cost the run."""
 
     layout: str | None = None
     """The checkpoint layout in use."""

@@ -29,6 +29,12 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.namespace }}/{{ $labels.trainingjob }} keeps saving, but nothing is committed; kubectl describe tj gives the cause."
+      - alert: PitonCheckpointUnhealthy
+        expr: max by (namespace, trainingjob) (piton_warning{reason="CheckpointUnhealthy"})
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.namespace }}/{{ $labels.trainingjob }} has NaN or infinity in its newest checkpoint; kubectl describe tj names the tensor."
       - alert: PitonJobUnhealthy
         expr: max by (namespace, trainingjob) (piton_job_problem)
         for: 15m

@@ -89,7 +89,7 @@ class Listing:
 def next_layers(layers: Sequence[Layer], before: Files, after: Files) -> list[Layer]:
     """Add the difference as a layer, which has no key yet, and merge layers of like size.
 
-    A file is then rewritten about log2(files) times in all, however many commits there are.
+    A file's entry is then rewritten about log2(files) times in all, however many commits there are.
     """
     changed = {p: f for p, f in after.items() if (old := before.get(p)) is not f and old != f}
     top, kept = Layer(changed, frozenset(before.keys() - after.keys())), list(layers)
@@ -103,7 +103,7 @@ def next_layers(layers: Sequence[Layer], before: Files, after: Files) -> list[La
 
 
 class Catalog:
-    """For one thread."""
+    """Reads, writes and caches a run's manifests. It is not thread-safe."""
 
     def __init__(self, store: Store) -> None:
         self.store = store

@@ -21,7 +21,7 @@ def current(entry: Entry | None) -> Checkpoint | None:
 
 
 def matching(entry: Entry, wanted: str) -> list[Checkpoint]:
-    """Those with this id, or else this name, or else this step. The preferred one is first."""
+    """The checkpoints with this id, or else this name, or else this step, best choice first."""
     listed = preferred(entry.checkpoints)
     name = escape(wanted.rstrip("/").removeprefix("./") or wanted)
     step = int(wanted) if wanted.isascii() and wanted.isdecimal() and len(wanted) < 20 else -1
@@ -59,4 +59,10 @@ def rolled_back(checkpoints: Sequence[Checkpoint], target: Checkpoint) -> list[C
         for each in later
         if each not in ancestors
     ]
-    return [*earlier, *ancestors, *abandoned, target.but(passed_over=None)]
+    return [*earlier, *ancestors, *abandoned, _chosen(target)]
+
+
+def _chosen(target: Checkpoint) -> Checkpoint:
+    """The user's choice wipes out what earlier starts had concluded."""
+    wiped = dict.fromkeys(("passed_over", "fell_back", "failed_starts", "instead_of"))
+    return target.but(**wiped, accepted=target.healthy is False or None)

@@ -34,10 +34,15 @@ ManifestKey = Annotated[str, Field(pattern=rf"^manifests/{ID_PATTERN[1:-1]}/[0-9
 State = Literal["held", "released", "finished"]
 PassedOver = Literal["suspect", "unhealthy", "abandoned", "damaged"]
 """Why a restore prefers other checkpoints, from the lightest reason to the gravest."""
+Ending = Literal["finished", "failed", "stopped", "vanished", "error"]
+"""`failed` is the trainer's doing, `stopped` a signal's or a preemption's, and `error` Piton's."""
 
 
 class Record(BaseModel):
-    """JSON in a run. Unknown members are ignored; one that matters raises the format number."""
+    """JSON in a run.
+
+    Unknown members are ignored, so one that readers must understand needs a new format number.
+    """
 
     model_config = ConfigDict(allow_inf_nan=False, defer_build=True, frozen=True)
 
@@ -77,7 +82,7 @@ class Checkpoint(Record):
     """Escaped as paths are."""
     manifest: ManifestKey
     bytes: Count
-    """Of the files that the save wrote."""
+    """The size of the files that the save wrote."""
     time: AwareDatetime
     step: Count | None = None
     metrics: dict[Text, float] = {}
@@ -92,6 +97,22 @@ class Checkpoint(Record):
     passed_over: PassedOver | None = None
     ignored: bool | None = None
     """It was restored, and the trainer then saved a lower step. Retention keeps it."""
+    healthy: bool | None = None
+    """Whether its tensors are as finite as they were before. None: unknown."""
+    defect: Text | None = None
+    """Why it is not healthy."""
+    nan_loss: bool | None = None
+    """A loss that it records is not finite."""
+    fell_back: bool | None = None
+    """The run has returned to it once already, from later ones that were unhealthy."""
+    accepted: bool | None = None
+    """A rollback chose it though it is not healthy, so later ones are compared with it."""
+    failed_starts: Count | None = None
+    """How often the trainer failed soon after it started from this one, having saved nothing."""
+    instead_of: Id | None = None
+    """The suspect checkpoint in whose place this one was tried."""
+    written: AwareDatetime | None = None
+    """When the trainer finished writing it, where that is known. `time` is that of the commit."""
 
     @property
     def title(self) -> str:
@@ -121,6 +142,34 @@ class Holder(Record):
     job: Text | None = None
     attempt: Text | None = None
     attempt_number: Count | None = None
+
+
+class Attempt(Record):
+    """One start of the trainer. Its times are by node 0's clock."""
+
+    number: Count
+    holder: Text
+    launch: Text | None = None
+    """The scheduler's job, and its own number for this start."""
+    nodes: Count = 1
+    gpus: Count | None = None
+    """On all nodes together."""
+    prunes: bool | None = None
+    """The job has a `keep` setting."""
+    began: AwareDatetime
+    restoring: AwareDatetime
+    """When the wait for the lock and for the other nodes ended."""
+    running: AwareDatetime | None = None
+    restored: Id | None = None
+    restored_step: Count | None = None
+    restored_time: AwareDatetime | None = None
+    """When the restored checkpoint had been saved."""
+    saves: Count = 0
+    saved: AwareDatetime | None = None
+    saved_step: Count | None = None
+    ended: AwareDatetime | None = None
+    ending: Ending | None = None
+    exit_code: int | None = None
 
 
 class Start(Record):
@@ -169,6 +218,8 @@ class Entry(Record):
     """The newest snapshot, if no rule has called its save complete."""
     files: SideFiles | None = None
     group: Group | None = None
+    attempts: tuple[Attempt, ...] = ()
+    """The latest, oldest first. Only the lock's holder has one that has not ended."""
 
     @property
     def newest(self) -> Checkpoint | None:

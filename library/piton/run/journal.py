@@ -61,7 +61,10 @@ class Journal:
         return self.newest()
 
     def append(self, sequence: int, data: bytes) -> bool:
-        """False when the number is another's. After a StoreError, repeat the same call."""
+        """Returns False if another writer has the number.
+
+        After a StoreError, repeat the same call.
+        """
         try:
             self.put_once(entry_key(sequence), data)
         except AlreadyExistsError:
@@ -81,7 +84,11 @@ class Journal:
                 raise
 
     def blank_behind(self, entry: Entry) -> None:
-        """Never a delete: a paused writer could take the freed number, and think it committed."""
+        """Empty an old entry.
+
+        If it were deleted, a paused writer could take the freed number and believe that it had
+        committed.
+        """
         if entry.sequence > READABLE_ENTRIES:
             with suppress(StoreError):  # An entry left whole costs only its bytes.
                 self.store.put(entry_key(entry.sequence - READABLE_ENTRIES), b"")
@@ -109,7 +116,9 @@ class Journal:
         except DamagedError as error:
             raise DamagedError(f"{error}; {_STEP_BACK}") from None
         if entry.sequence != sequence:
-            raise DamagedError(f"{self._where(sequence)} has another's number; {_STEP_BACK}")
+            raise DamagedError(
+                f"{self._where(sequence)} holds an entry with another number; {_STEP_BACK}"
+            )
         return entry
 
     def _where(self, sequence: int) -> str:

@@ -6,9 +6,10 @@ from collections.abc import Callable
 from typing import Literal
 
 from piton.errors import DamagedError, LockLostError, NotFoundError
-from piton.run.entry import Entry, Group, Holder
+from piton.run import attempts
+from piton.run.entry import Attempt, Entry, Group, Holder
 from piton.run.journal import Journal
-from piton.run.writer import LOCK_KEY, Writer
+from piton.run.writer import LOCK_KEY, Writer, last_beat
 from piton.store import Store
 
 DEFAULT_LEASE = 30.0
@@ -43,7 +44,7 @@ class Liveness:
         return "silent" if asked - self._since >= entry.holder.lease else "alive"
 
     def forget(self) -> None:
-        """After an outage, which may have silenced the holder too."""
+        """Start timing anew after an outage, which may have silenced the holder too."""
         self._sign = None
 
 
@@ -91,7 +92,10 @@ class Contender:
         url, me = self._journal.store.url, self._holder
         if self._generation is not None:
             if entry is None or entry.generation != self._generation:
-                raise LockLostError(f"{url} was taken over while the sidecar was down")
+                raise LockLostError(
+                    f"{url} was taken over while the sidecar was down; if another job uses this "
+                    "URL, give each job its own"
+                )
             return True
         if entry is None:
             return True
@@ -103,7 +107,10 @@ class Contender:
             and other.attempt_number is not None
         ):
             if other.attempt_number > me.attempt_number:
-                raise LockLostError(f"{url} belongs to a later attempt of this job, {other.name}")
+                raise LockLostError(
+                    f"{url} belongs to a later attempt of this job, {other.name}; this attempt "
+                    "stops, and that needs no action"
+                )
             if other.attempt_number < me.attempt_number:
                 return True
         return other.token == self.dead_token or self.liveness.observe(entry) != "alive"
@@ -127,7 +134,15 @@ class Contender:
             unconfirmed=entry.unconfirmed if entry else None,
             files=entry.files if entry else None,
             group=group,
+            attempts=self._attempts(entry) if entry else (),
         )
+
+    def _attempts(self, entry: Entry) -> tuple[Attempt, ...]:
+        if self._generation and entry.ready:  # Only the sidecar had ended, and the trainer goes on.
+            return attempts.amended(entry.attempts, ending=None, ended=None, exit_code=None)
+        if entry.holder.token == self._holder.token or not attempts.is_open(entry.attempts):
+            return entry.attempts
+        return attempts.vanished(entry.attempts, last_beat(self._journal.store, entry))
 
 
 def new_token() -> str:

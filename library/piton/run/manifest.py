@@ -12,6 +12,7 @@ from piton.run.entry import MAX_RECORD_BYTES, Count, ManifestKey, Record, Text, 
 from piton.run.names import escape, link_stays_inside, parents, stays_inside, unescape
 from piton.store import Store
 from piton.transfer import Content, Stored
+from piton.transfer.content import MAX_FINDINGS, Findings
 
 MAX_FILE_BYTES = 5 << 40
 MAX_PARTS = 10_000
@@ -56,6 +57,10 @@ class Item(Record):
     target: str | None = None
     pointer: bool = False
     node: int = Field(0, ge=0, lt=4096)
+    tensors: Count | None = None
+    """How many float tensors were examined. The next two name those that are not finite."""
+    nan: tuple[Text, ...] | None = Field(None, max_length=MAX_FINDINGS)
+    infinite: tuple[Text, ...] | None = Field(None, max_length=MAX_FINDINGS)
 
     @model_validator(mode="after")
     def _is_harmless(self) -> Self:
@@ -75,6 +80,7 @@ class Item(Record):
     @classmethod
     def of(cls, file: FileRecord) -> Self:
         content = file.content or Content(0, 1, ())
+        found = content.findings
         return cls(
             path=escape(file.path),
             kind=file.kind,
@@ -87,16 +93,26 @@ class Item(Record):
             target=file.target and escape(file.target),
             pointer=file.pointer,
             node=file.node,
+            tensors=found.tensors if found else None,
+            nan=found.nan if found and found.nan else None,
+            infinite=found.infinite if found and found.infinite else None,
         )
 
     def record(self) -> FileRecord:
+        found = None
+        if self.tensors is not None:
+            found = Findings(self.tensors, self.nan or (), self.infinite or ())
         return FileRecord(
             path=unescape(self.path),
             kind=self.kind,
             mode=self.mode,
             mtime_ns=self.mtime_ns,
             key=self.key or "",
-            content=Content(self.size, self.part_size, self.parts) if self.kind == "file" else None,
+            content=(
+                Content(self.size, self.part_size, self.parts, found)
+                if self.kind == "file"
+                else None
+            ),
             target=unescape(self.target or "") if self.kind == "link" else None,
             pointer=self.pointer,
             node=self.node,
@@ -108,7 +124,7 @@ class Manifest(Record):
 
     format: Literal[1, 2]
     sequence: Count = 0
-    """Of the journal entry before it. A deleted manifest is then never written again."""
+    """The number of the journal entry before it, so that a deleted key is never written again."""
     shape: tuple[str, ...] = ()
     """How saves have looked, for judging later ones. Escaped as paths are."""
     files: tuple[Item, ...] = ()
@@ -153,7 +169,10 @@ def store_manifest(store: Store, owner_id: str, manifest: Manifest) -> str:
     data = manifest.model_dump_json(exclude_defaults=True).encode()
     if len(data) > MAX_RECORD_BYTES:
         count = len(manifest.files)
-        raise DiskError(f"{owner_id} has too many files ({count:,}); pack the small ones")
+        raise DiskError(
+            f"{owner_id} has too many files ({count:,}); pack the small ones into an archive, or "
+            "name them in --ignore"
+        )
     key = f"manifests/{owner_id}/{xxhash.xxh3_128_hexdigest(data)}.json"
     store.put(key, data)
     return key

@@ -6,15 +6,21 @@ from piton.config import Best, Keep
 from piton.run.choice import preferred
 from piton.run.entry import Checkpoint
 
+_LAST_RESORT = ("abandoned", "damaged")
+"""These count for `keep.last` only where there are too few others."""
+
 
 def retained(
     checkpoints: Sequence[Checkpoint], keep: Keep | None, protected: Collection[str] = ()
 ) -> tuple[Checkpoint, ...]:
-    """Those that any rule keeps, the current one, and what they need, in their order."""
+    """What any rule keeps, the current and the last good one, and what they need, in order."""
     if keep is None or not checkpoints or blind_spot(checkpoints, keep):
         return tuple(checkpoints)
     usable = [each for each in checkpoints if not each.passed_over]
-    kept = [checkpoints[-1], *preferred(checkpoints)[: keep.last or 1]]
+    recent = [each for each in checkpoints if each.passed_over not in _LAST_RESORT]
+    others = [each for each in preferred(checkpoints) if each.passed_over in _LAST_RESORT]
+    kept = [checkpoints[-1], preferred(checkpoints)[0], *_last_good(recent)]
+    kept += [*reversed(recent), *others][: keep.last or 1]
     kept += [each for each in checkpoints if each.ignored or each.id in protected]
     if keep.best:
         kept += ranked(usable, keep.best)[: keep.best.count]
@@ -27,6 +33,20 @@ def retained(
         kept += milestones.values()
     ids = {each.id for each in kept} | {needed for each in kept for needed in each.needs}
     return tuple(each for each in checkpoints if each.id in ids)
+
+
+def _last_good(checkpoints: Sequence[Checkpoint]) -> list[Checkpoint]:
+    """The newest that is known to be healthy, that may be, and that had a finite loss."""
+    sound = [each for each in checkpoints if each.healthy is not False]
+    found = sound[-1:] + [each for each in sound if each.healthy][-1:]
+    if any(each.nan_loss for each in checkpoints):
+        finite = [each for each in sound if not each.nan_loss]
+        found += ([each for each in finite if any(map(is_loss, each.metrics))] or finite)[-1:]
+    return found
+
+
+def is_loss(metric: str) -> bool:
+    return "loss" in metric.lower() and "scale" not in metric.lower()
 
 
 def ranked(checkpoints: Sequence[Checkpoint], best: Best) -> list[Checkpoint]:

@@ -117,8 +117,8 @@ def read_stream(store: Store, stream: Stream, start: int = 0) -> Iterator[bytes]
             found = find_stream(store, stream.key)
             if found is None or misses > 3:
                 raise DamagedError(
-                    f"{store.url}/{stream.key} lacks the bytes from {position:,} on; "
-                    "something other than Piton deleted them"
+                    f"{store.url}/{stream.key} lacks the bytes from {position:,} on; something "
+                    "other than Piton deleted them, so check the bucket's lifecycle rules"
                 )
             segments = found.segments
 

@@ -3,14 +3,19 @@
 import itertools
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
+from datetime import UTC, datetime
+
+from pydantic import AwareDatetime
 
 from piton.config import Keep
 from piton.errors import DamagedError, DiskError, LockLostError, NotFoundError
 from piton.run import garbage
+from piton.run.attempts import amended
 from piton.run.catalog import Catalog
 from piton.run.choice import rolled_back
 from piton.run.entry import (
     MAX_RECORD_BYTES,
+    Attempt,
     Checkpoint,
     Count,
     Entry,
@@ -18,10 +23,12 @@ from piton.run.entry import (
     Record,
     SideFiles,
     Text,
+    decode,
 )
 from piton.run.journal import Journal
 from piton.run.names import make_id
 from piton.run.retention import retained
+from piton.store import Store
 
 LOCK_KEY = ".lock"
 
@@ -31,6 +38,15 @@ class Beat(Record):
     epoch: Count
     beat: Count
     lease: float
+    time: AwareDatetime | None = None
+
+
+def last_beat(store: Store, entry: Entry) -> datetime | None:
+    """When the holder of `entry` last beat, by its own clock."""
+    with suppress(NotFoundError, DamagedError):
+        beat = decode(Beat, store.get(LOCK_KEY, limit=1 << 16), LOCK_KEY)
+        return beat.time if beat.epoch == entry.epoch else None
+    return None
 
 
 class Writer:
@@ -45,6 +61,8 @@ class Writer:
         self.store = journal.store
         self.catalog = Catalog(journal.store)
         self.entry = takeover
+        self.attempts: tuple[Attempt, ...] = takeover.attempts
+        """What the next entry will record."""
         self.last_id = make_id(takeover.epoch, 0, "")
         self._pending: tuple[Entry, bytes] | None = takeover, takeover.encode()
         self._counter = itertools.count(1)
@@ -56,6 +74,9 @@ class Writer:
     def new_id(self, name: str) -> str:
         self.last_id = make_id(self.entry.epoch, next(self._counter), name)
         return self.last_id
+
+    def note_attempt(self, **changes: object) -> None:
+        self.attempts = amended(self.attempts, **changes)
 
     def discard(self, owner_id: str) -> None:
         """Nothing more may be written under this id. What no snapshot names there is garbage."""
@@ -84,6 +105,12 @@ class Writer:
         self._propose(new)
         self._dropped += [each for key, each in before.items() if key not in listed]
         self.settle()
+
+    def reorder(self, checkpoints: tuple[Checkpoint, ...]) -> None:
+        """The same checkpoints, with other marks or in another order. It may be repeated."""
+        self.settle()
+        if (checkpoints, self.attempts) != (self.entry.checkpoints, self.entry.attempts):
+            self._change(checkpoints=checkpoints)
 
     def roll_back(self, target: Checkpoint) -> None:
         """Make `target` the newest. Nothing is deleted."""
@@ -132,12 +159,20 @@ class Writer:
             raise self._lost(later)
         holder = entry.holder
         beat = Beat(
-            holder=holder.name, epoch=entry.epoch, beat=next(self._beats), lease=holder.lease
+            holder=holder.name,
+            epoch=entry.epoch,
+            beat=next(self._beats),
+            lease=holder.lease,
+            time=datetime.now(UTC),
         )
         self.store.put(LOCK_KEY, beat.encode())
 
     def collect_garbage(self) -> None:
-        """Not while a commit is being prepared: the objects that it refers to look unnamed."""
+        """Delete what no snapshot names.
+
+        Do not call it while a commit is being prepared, because that commit's objects are not named
+        yet.
+        """
         self.settle()  # An entry that is in doubt may name what seems to be garbage.
         while self._dropped:
             dropped = self._dropped[-1]
@@ -176,12 +211,16 @@ class Writer:
         self.settle()
 
     def _next(self, **changes: object) -> Entry:
-        return self.entry.model_copy(update={"sequence": self.entry.sequence + 1, **changes})
+        changes |= {"sequence": self.entry.sequence + 1, "attempts": self.attempts}
+        return self.entry.model_copy(update=changes)
 
     def _propose(self, entry: Entry) -> None:
         data = entry.encode()
         if len(data) > MAX_RECORD_BYTES:
-            raise DiskError(f"{self.store.url} has too many checkpoints to list; set keep")
+            raise DiskError(
+                f"{self.store.url} has too many checkpoints to list; set checkpoints.keep, or run "
+                "`piton prune --keep-last N`"
+            )
         self._pending = entry, data
 
     def _lost(self, later: Entry | None = None) -> LockLostError:

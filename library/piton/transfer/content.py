@@ -1,7 +1,7 @@
 """How a file is cut into parts, and what identifies its bytes."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from piton.errors import ConfigError, DamagedError
@@ -10,6 +10,7 @@ from piton.store.base import ObjectInfo
 PART_SIZE = 16 * 2**20
 MAX_PART_SIZE = 5 * 2**30
 MAX_PARTS = 10_000
+MAX_FINDINGS = 256
 
 
 def part_size_for(size: int, smallest: int = PART_SIZE) -> int:
@@ -28,11 +29,22 @@ def part_sizes(size: int, part_size: int) -> list[int]:
 
 
 @dataclass(frozen=True, slots=True)
+class Findings:
+    """What a look at a file's float tensors showed. Each list is cut at MAX_FINDINGS names."""
+
+    tensors: int
+    nan: tuple[str, ...] = ()
+    infinite: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
 class Content:
     size: int
     part_size: int
     parts: tuple[str, ...]
     """The XXH3-128 of each part, in hex. An empty file has none."""
+    findings: Findings | None = field(default=None, compare=False)
+    """They follow from the bytes, so they travel with the digests. None: it was not examined."""
 
     def __post_init__(self) -> None:
         if (

@@ -22,7 +22,9 @@ class LocalFile:
         with self._reading():
             status = os.stat(path)
         if not stat.S_ISREG(status.st_mode):
-            raise DiskError(f"cannot read {path}: it is not a regular file")
+            raise DiskError(
+                f"cannot read {path}: it is not a regular file; replace it with one, or remove it"
+            )
         self.size = status.st_size
         self._version = _version(status)
 

@@ -11,7 +11,7 @@ from piton_operator.decide.problems import pod_problems, pod_warnings
 from piton_operator.decide.text import printable
 from piton_operator.names import Object
 from piton_operator.spec import saves_checkpoints
-from piton_operator.status import CheckpointStatus, Condition, JobStatus, Phase
+from piton_operator.status import CheckpointStatus, Condition, JobStatus, Phase, TimeTotals
 from piton_sidecar.contract import CheckpointInfo
 
 PROGRESS_INTERVAL = timedelta(seconds=30)
@@ -102,7 +102,10 @@ def gather_problems(pods: Sequence[Pod], seen: Observed) -> list[Cause]:
 def _gather(
     pods: Sequence[Pod], seen: Observed, source: Callable[[Pod, Observed], Iterator[Cause]]
 ) -> list[Cause]:
-    """Each distinct cause once, with the nodes that have it. Mere waits for others come last."""
+    """Each distinct cause once, with the nodes that have it.
+
+    Waiting for another node comes last.
+    """
     ranks: dict[Cause, list[int]] = {}
     for pod in pods:
         for cause in source(pod, seen):
@@ -150,15 +153,18 @@ def with_progress(status: JobStatus, pods: Sequence[Pod], seen: Observed) -> Job
     # The last poll is older than the outcome, unless the sidecar has started again since.
     ended = leader.ended(names.SIDECAR) or leader.ended(names.FINISH)
     sources = (outcome, report) if ended else (report, outcome)
-    if newest := next((s.last_checkpoint for s in sources if s and s.last_checkpoint), None):
+    newest = next((s.last_checkpoint for s in sources if s and s.last_checkpoint), None)
+    if newest and not (newest.is_stand_in and status.last_checkpoint):
         status = status.updated(last_checkpoint=_checkpoint(newest))
+    if totals := next((s.totals for s in sources if s and s.totals), None):
+        status = status.updated(totals=TimeTotals.model_validate(totals.model_dump()))
     if report and report.restored:
         status = status.updated(restored_from=_checkpoint(report.restored))
     return status.updated(layout=printable(report.layout)) if report and report.layout else status
 
 
 def _authority(pod: Pod, seen: Observed) -> tuple[int, bool, bool, float]:
-    """Lowest first. A pod that has yet to take the lock knows nothing of the run."""
+    """A sort key for whose status to show. A pod without the lock knows nothing of the run."""
     report, outcome = seen.reports.get(pod.uid), pod.outcome
     known = [s.last_checkpoint for s in (report, outcome) if s and s.last_checkpoint]
     return pod.rank, not (known and not pod.terminal), not pod.active, -pod.created.timestamp()
@@ -202,7 +208,7 @@ def propose(actions: Actions, old: JobStatus, new: JobStatus, seen: Observed) ->
 
 def _without_counters(status: JobStatus) -> object:
     """Without the figures that keep changing, such as the seconds in a message."""
-    text = status.updated(pending_bytes=None, message=None, conditions=[])
+    text = status.updated(pending_bytes=None, totals=None, message=None, conditions=[])
     causes = [
         (c.type, c.status, c.reason, CHANGING_FIGURE.sub("", c.message)) for c in status.conditions
     ]

@@ -35,7 +35,10 @@ def past_deadline(
     if now < deadline:
         actions.wake(deadline)
         return None
-    return Cause("DeadlineExceeded", f"The job reached its activeDeadlineSeconds of {limit}.")
+    return Cause(
+        "DeadlineExceeded",
+        f"The job reached its activeDeadlineSeconds of {limit}. Raise it to run the job again.",
+    )
 
 
 def too_many_restarts(restarts: int, live: LiveSpec, why: str) -> Cause | None:
@@ -43,4 +46,8 @@ def too_many_restarts(restarts: int, live: LiveSpec, why: str) -> Cause | None:
     limit = live.max_total_restarts
     if limit is None or restarts <= limit:
         return None
-    return Cause("TooManyRestarts", f"{why} The job has used up its maxTotalRestarts of {limit}.")
+    return Cause(
+        "TooManyRestarts",
+        f"{why} The job has used up its maxTotalRestarts of {limit}. Correct the cause or raise "
+        "the limit.",
+    )

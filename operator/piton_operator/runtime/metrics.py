@@ -52,6 +52,8 @@ class JobMetrics(Collector):
         restarts = family("restarts", "How often the job was restarted.")
         stored = family("last_commit_timestamp_seconds", "When its newest checkpoint was stored.")
         unsaved = family("no_checkpoint_seconds", "How long it has been active with no checkpoint.")
+        spent = family("time_seconds", "Where the run's time went, to its last commit.", "use")
+        gpu = family("lost_gpu_seconds", "Lost training time, times the GPUs.")
         for body in self._training_jobs():
             job = [body["metadata"]["namespace"], body["metadata"]["name"]]
             status = body.get("status", {})
@@ -62,7 +64,12 @@ class JobMetrics(Collector):
             elif saves_checkpoints(body) and (since := status.get("activeSince")):
                 seconds = time.time() - datetime.fromisoformat(since).timestamp()
                 unsaved.add_metric(job, status.get("activeSeconds", 0) + seconds)
+            totals = status.get("totals", {})
+            for use in ("kept", "lost", "waiting", "restoring") if totals else ():
+                spent.add_metric([*job, use], totals.get(f"{use}Seconds", 0))
+            if "lostGpuSeconds" in totals:
+                gpu.add_metric(job, totals["lostGpuSeconds"])
             for condition in status.get("conditions", []):
                 if (condition["type"], condition["status"]) == ("Healthy", "False"):
                     problem.add_metric([*job, condition["reason"]], 1)
-        yield from (phase, problem, restarts, stored, unsaved)
+        yield from (phase, problem, restarts, stored, unsaved, spent, gpu)

@@ -16,16 +16,20 @@ from piton_sidecar.interrupts import QuitOnInterrupt
 
 COMMANDS = (
     "run",
+    "save",
     "push",
     "restore",
     "follow",
     "pull",
     "ls",
     "status",
+    "report",
+    "runs",
     "check",
     "verify",
     "prune",
     "rollback",
+    "rm",
     "adopt",
     "doctor",
 )

@@ -1,6 +1,8 @@
 """What the commands that work on a run once have in common."""
 
+import copy
 import signal
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from types import FrameType
@@ -12,6 +14,7 @@ from piton.run.journal import entry_key
 from piton.run.writer import LOCK_KEY
 from piton.store import Store, open_store
 from piton.transfer import Transfer
+from piton_sidecar.cli.discovery import find_runs
 from piton_sidecar.cli.exits import NoCheckpointError
 from piton_sidecar.cli.options import storage_at
 from piton_sidecar.cli.workspace import local_holder
@@ -56,16 +59,30 @@ class RunClient:
         entry = self.control.retry("store", self.journal.newest)
         if entry and entry.unconfirmed:
             return ", only an unconfirmed snapshot; `piton ls --all` shows it"
+        if entry is None and (runs := find_runs(self.store, self.control, glance=True)):
+            url = self.store.url
+            return f"; it is a prefix of runs, such as {runs[0][:-1]}: see `piton runs {url}`"
         hint = self.control.retry("store", lambda: adoption_hint(self.store))
         return hint and f", but {hint}"
+
+    def below(self, folder: str) -> "RunClient":
+        """For the run in a folder below this URL."""
+        client, url = copy.copy(self), f"{self.store.url}/{folder}".rstrip("/")
+        client.storage = self.storage.model_copy(update={"url": url})
+        client.store = open_store(client.storage)
+        client.journal = Journal(client.store)
+        return client
+
+    def take_lock(self, what: str) -> Lease:
+        journal = probe(self.control, self.store, self.storage)
+        holder = local_holder(what, LEASE)
+        dead = self.control.retry("store", self._long_dead_holder)
+        return Lease(self.control, journal, holder, dead_token=dead, wait_for_live_holder=False)
 
     @contextmanager
     def locked(self, what: str) -> Iterator[Writer]:
         """The run is left as it was found, finished or not, unless its newest has changed."""
-        journal = probe(self.control, self.store, self.storage)
-        holder = local_holder(what, LEASE)
-        dead = self.control.retry("store", self._long_dead_holder)
-        lease = Lease(self.control, journal, holder, dead_token=dead, wait_for_live_holder=False)
+        lease = self.take_lock(what)
         before = lease.previous
         try:
             yield lease.writer
@@ -86,6 +103,10 @@ class RunClient:
         with suppress(NotFoundError):
             times.append(self.store.stat(LOCK_KEY).modified)
         return max(times)
+
+    def seems_dead(self, entry: Entry) -> bool:
+        """For display only, since it compares the store's clock with this machine's."""
+        return entry.state == "held" and time.time() - self.last_heard(entry) > entry.holder.lease
 
     def _long_dead_holder(self) -> str | None:
         """Both times are the store's own. A wrong guess is safe, since the journal fences."""

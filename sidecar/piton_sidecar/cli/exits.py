@@ -15,6 +15,7 @@ STOPPED = interrupts.STOPPED
 _BY_REASON = {
     "InvalidConfig": USAGE,
     "Damaged": DAMAGED,
+    "UnhealthyAgain": DAMAGED,
     "NewerFormat": DAMAGED,
     "NoCheckpoint": NOTHING,
     "DiskError": DISK,

@@ -26,7 +26,19 @@ from piton_sidecar.cli.options import given, validated
 from piton_sidecar.contract import CREDENTIALS_VARIABLE
 from piton_sidecar.logs import inert
 
-COMMANDS = ("ls", "status", "restore", "pull", "verify", "prune", "rollback", "doctor")
+COMMANDS = (
+    "ls",
+    "status",
+    "save",
+    "report",
+    "restore",
+    "pull",
+    "verify",
+    "prune",
+    "rollback",
+    "rm",
+    "doctor",
+)
 OPTIONS = (
     click.Option(["-n", "--namespace"], help="The job's namespace."),
     click.Option(["--context"], help="The kubeconfig context."),

@@ -7,11 +7,10 @@ import click
 
 from piton.config import Best
 from piton.run import Checkpoint
+from piton.run.best import criterion, winner
 from piton.run.choice import preferred
-from piton.run.retention import ranked
 from piton_sidecar.cli import options, output
 from piton_sidecar.cli.client import RunClient
-from piton_sidecar.logs import inert
 
 _BARS = "▁▂▃▄▅▆▇█"
 _PLOT_WIDTH = 60
@@ -48,36 +47,32 @@ def command(
         if unconfirmed:
             described[-1]["passedOver"] = "unconfirmed"
         output.echo_json(described)
+        if entry is None and (hint := client.hint()):
+            output.note(f"{client.store.url} has no checkpoint{hint}")
     elif checkpoints or unconfirmed:
-        output.echo(*table(checkpoints, output.criterion(checkpoints, metric, mode), unconfirmed))
+        output.echo(*table(checkpoints, criterion(checkpoints, metric, mode), unconfirmed))
     else:
-        click.echo(inert(f"{client.store.url} has no checkpoint{client.hint()}"), err=True)
+        output.note(f"{client.store.url} has no checkpoint{client.hint()}")
 
 
 def table(
     checkpoints: Sequence[Checkpoint], best: Best | None, unconfirmed: Sequence[Checkpoint] = ()
 ) -> list[str]:
-    """Never wrapped or cut: ids are for copying."""
-    winner = ranked(checkpoints, best)[0] if best else None
+    first = winner(checkpoints, best) if best else None
     rows = [["NAME", "STEP", best.metric if best else "", "SIZE", "AGE", "ID", ""]]
     newest = preferred(checkpoints)[:1]
     for each in (*checkpoints, *unconfirmed):
         value = each.metrics.get(best.metric) if best else None
-        marks = ["newest"] * (each in newest) + ["best"] * (each is winner)
+        marks = ["newest"] * (each in newest) + ["best"] * (each is first)
         marks += ["unconfirmed"] if each in unconfirmed else filter(None, [each.passed_over])
+        marks += ["unhealthy"] * (each.healthy is False and "unhealthy" not in marks)
         step = "-" if each.step is None else str(each.step)
         shown = f"{value:.6g}" if value is not None else "-" if best else ""
         size, age = output.size(each.bytes), output.age(each.time)
         rows.append([each.name, step, shown, size, age, each.id, ", ".join(marks)])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = [
-        "  ".join(
-            f"{cell:{side}{width}}"
-            for cell, side, width in zip(row, "<>>>><<", widths, strict=True)
-            if width
-        ).rstrip()
-        for row in rows
-    ]
+    lines = output.columns(rows, "<>>>><<")
+    if bad := [each for each in checkpoints if each.defect]:
+        lines += ["", f"{bad[0].title} has {bad[0].defect}"]
     values = [c.metrics[best.metric] for c in checkpoints if best and best.metric in c.metrics]
     if best and len(values) > 1:
         lines += ["", f"{best.metric}  {values[0]:.4g} {plot(values)} {values[-1]:.4g}"]

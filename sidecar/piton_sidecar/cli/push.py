@@ -64,9 +64,7 @@ class Push:
                 why = "".join(
                     f" ({each.title}: {each.why})" for each in timeline.unconfirmed()[-1:]
                 )
-                raise NoCheckpointError(
-                    f"{source} has no complete checkpoint{why}; see `piton check`"
-                )
+                raise NoCheckpointError(f"{source} has no complete save{why}; see `piton check`")
             warn_of_a_new_parent(url)
             with self.client.locked(click.get_current_context().command.name or "push") as writer:
                 added = _commit(self.client, directory, writer)
@@ -99,7 +97,10 @@ def _commit(client: RunClient, directory: WatchedDirectory, writer: Writer) -> l
     committer.close()
     saves = directory.timeline.tracker.saves
     if not any(save.stored and save.is_on(directory.timeline.tracker.directory) for save in saves):
-        raise NoCheckpointError(f"{saves[-1].title} is unlike the run's whole checkpoints")
+        raise NoCheckpointError(
+            f"{saves[-1].title} is not stored, because it lacks files that the run's checkpoints "
+            "have; push it to a new URL if it is complete"
+        )
     return [each for each in writer.entry.checkpoints if each.id not in before]
 
 

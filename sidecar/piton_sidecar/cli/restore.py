@@ -2,21 +2,23 @@
 
 import os
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
 import click
 
 from piton.errors import ConfigError, DamagedError
-from piton.run import Catalog, Checkpoint, Entry, newest_whole
+from piton.run import Catalog, Checkpoint, Entry, FileRecord, newest_whole
+from piton.run.best import criterion, winner
 from piton.run.choice import preferred, select
-from piton.run.retention import ranked
 from piton_sidecar.cli import options, output, progress
 from piton_sidecar.cli.client import RunClient
 from piton_sidecar.cli.exits import NoCheckpointError
 from piton_sidecar.cli.workspace import refuse_store_inside, scratch_beside
 from piton_sidecar.disk.space import explaining_a_full_disk
 from piton_sidecar.restore.executor import RestoreExecutor
+from piton_sidecar.runtime.status import some
 
 
 @click.command()
@@ -25,6 +27,9 @@ from piton_sidecar.restore.executor import RestoreExecutor
 @click.option(
     "--checkpoint", "wanted", metavar="NAME|ID|STEP|best", help="Another than the newest."
 )
+@click.option(
+    "--include", multiple=True, metavar="GLOB", help="Only these files, such as '*.safetensors'."
+)
 @options.metric
 @options.mode
 @options.as_json
@@ -32,6 +37,7 @@ def command(
     url: str,
     directory: str,
     wanted: str | None,
+    include: tuple[str, ...],
     metric: str | None,
     mode: Literal["min", "max"] | None,
     as_json: bool,
@@ -45,6 +51,7 @@ def command(
     Examples:
       piton restore s3://training/gpt out
       piton restore s3://training/gpt out --checkpoint best --metric eval_loss
+      piton restore s3://training/gpt model --checkpoint 4000 --include '*.safetensors'
     """
     if not directory:  # An unset shell variable, which would mean the current directory.
         raise ConfigError("DIR is empty; give a directory, or . for this one")
@@ -59,28 +66,48 @@ def command(
         client.select(entry, wanted)
     root = Path(os.path.abspath(directory))
     with scratch_beside(root) as work, explaining_a_full_disk([root], work):
-        chosen, damage = _restore(client, root, work, wanted)
+        chosen, damage = _restore(client, root, work, wanted, include)
+    if chosen and (bad := chosen if wanted else entry.newest or chosen).defect:
+        instead = f"; {chosen.title} was restored in its place" if bad.id != chosen.id else ""
+        message = f"{bad.title} is unhealthy: it has {bad.defect}{instead}"
+        client.control.status.warn("CheckpointUnhealthy", message)
     if as_json:
         output.echo_json(chosen and output.describe(chosen, client.store.url))
     else:
         what = f"{chosen.title} ({output.size(chosen.bytes)})" if chosen else "the run's files"
+        what = f"the chosen files of {chosen.title}" if chosen and include else what
         output.echo(f"restored {what} to {directory}")
     if damage:
-        raise DamagedError(f"{len(damage)} of the files outside the checkpoint are damaged")
+        raise DamagedError(
+            f"{len(damage)} of the side files are damaged and were left out; `piton verify` lists "
+            "them"
+        )
 
 
 def _best(entry: Entry, metric: str | None, mode: Literal["min", "max"] | None) -> Checkpoint:
-    best = output.criterion(entry.checkpoints, metric, mode)
-    if best is None:
+    best = criterion(entry.checkpoints, metric, mode)
+    if not (best and (found := winner(entry.checkpoints, best))):
         raise ConfigError("say what is best, with --metric and --mode; `piton ls --json` has them")
-    return ranked(entry.checkpoints, best)[0]
+    return found
+
+
+def _included(include: Sequence[str], files: Sequence[FileRecord]) -> list[FileRecord]:
+    if not include:
+        return list(files)
+    from piton_sidecar.follow import selection  # Its package is slow to load.
+
+    if not (chosen := selection.select(files, include)):
+        paths = some([file.path for file in files if file.kind != "dir"])
+        raise ConfigError(f"--include {' '.join(include)} selects none of {paths}; correct it")
+    return chosen
 
 
 def _restore(
-    client: RunClient, root: Path, work: Path, wanted: str | None
+    client: RunClient, root: Path, work: Path, wanted: str | None, include: Sequence[str]
 ) -> tuple[Checkpoint | None, list[str]]:
     control, transfer = client.control, client.transfer()
-    catalog, restorer = Catalog(client.store), RestoreExecutor(root, work, control.status)
+    catalog, included = Catalog(client.store), partial(_included, include)
+    restorer = RestoreExecutor(root, work, control.status, select=included)
 
     def choices(entry: Entry) -> Sequence[Checkpoint]:
         return [select(entry, wanted, client.store.url)] if wanted else preferred(entry.checkpoints)
@@ -96,5 +123,5 @@ def _restore(
 
     with progress.shown("restoring"):
         chosen = control.retry("store", stage)
-    restorer.install()
+    restorer.install(evict=not include)
     return chosen, restorer.damaged_side_files

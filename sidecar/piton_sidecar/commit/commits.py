@@ -11,17 +11,19 @@ from piton.run.catalog import Listing
 from piton.run.names import escape
 from piton.run.retention import blind_spot, retained
 from piton.transfer import Transfer
-from piton_sidecar.commit import placing
+from piton_sidecar.commit import health, placing
 from piton_sidecar.commit.alarms import Alarms
 from piton_sidecar.commit.directory import WatchedDirectory
 from piton_sidecar.commit.executor import CommitExecutor, Uploaded
 from piton_sidecar.commit.plan import BY_THEMSELVES, WITH_A_SAVE, CommitPlan, Planner
 from piton_sidecar.commit.recognition import base_of
 from piton_sidecar.commit.volume import VolumeState
+from piton_sidecar.formats.health.shard_names import real_name
 from piton_sidecar.group.rounds import Rounds
 from piton_sidecar.layouts.candidates import Candidate
 from piton_sidecar.layouts.saves import Save
 from piton_sidecar.layouts.snapshots import Snapshot
+from piton_sidecar.runtime import history
 from piton_sidecar.runtime.control import Control
 from piton_sidecar.runtime.status import summary
 
@@ -80,9 +82,10 @@ class Commits:
         if not (judged and self._is_available(plan, save)):
             return
         checkpoint, uploaded = self._upload(plan, save, base if confirming else None)
+        history.note_save(self._writer, checkpoint)
         labeller, restored = timeline.tracker.labeller, self._volume.restored_id
         listed = placing.appended(self._writer.entry.checkpoints, checkpoint, restored, labeller)
-        self._commit(listed, uploaded, unconfirmed=None)
+        self._commit(self._assessed(listed, checkpoint), uploaded, unconfirmed=None)
         self.unconfirmed_save, self.tried_as_needed = None, set()
         timeline.mark_stored(save, judged, checkpoint.id, head=True)
         self._announce("stored", checkpoint, plan, time.monotonic() - started)
@@ -108,7 +111,7 @@ class Commits:
         checkpoint, uploaded = self._upload(plan, save, None, interrupted=interrupted)
         listed = placing.inserted(self._writer.entry.checkpoints, checkpoint, later)
         kept = {each.id for each in listed if each.name in map(escape, protected)}
-        self._commit(listed, uploaded, protected=kept)
+        self._commit(self._assessed(listed, checkpoint), uploaded, protected=kept)
         save.passed_over = False
         timeline.mark_stored(save, judged, checkpoint.id, head=not later)
         self._announce("stored the earlier", checkpoint, plan, time.monotonic() - started)
@@ -142,6 +145,8 @@ class Commits:
         self.alarms.note_plan(plan)
         self.has_bulk = bool(plan.send_side) and bool(set(plan.missing).difference(postponed))
         asks = self.rounds.others_have_files and save is timeline.head
+        if old and judged and save and save.stored:  # Metrics may be logged after their save.
+            asks |= judged.metrics != save.stored.metrics
         if (plan.changes_nothing and not asks) or not self._is_available(plan, None):
             self.rounds.reopened -= {save}
             if save and judged and old:
@@ -149,7 +154,8 @@ class Commits:
             return False
         checkpoint, uploaded = self._upload(plan, save, old, revises=True, interrupted=interrupted)
         if old and save and judged:
-            self._commit(placing.revised(self._writer.entry.checkpoints, old, checkpoint), uploaded)
+            listed = placing.revised(self._writer.entry.checkpoints, old, checkpoint)
+            self._commit(listed if plan.keeps_own else self._assessed(listed, checkpoint), uploaded)
             save.stored, save.checkpoint_id = judged, checkpoint.id
             if not plan.keeps_own:
                 self._announce("revised", checkpoint, plan, time.monotonic() - started)
@@ -198,7 +204,11 @@ class Commits:
         try:
             self._writer.collect_garbage()
         except StoreError as error:
-            self._status.warn("PruneFailed", f"cannot delete old objects: {error}")
+            self._status.warn(
+                "PruneFailed",
+                f"cannot delete old objects: {error}; commits go on, and `piton prune` deletes "
+                "the objects once the store allows it",
+            )
         else:
             self._status.warn("PruneFailed", None)
 
@@ -209,6 +219,15 @@ class Commits:
 
     def _listing(self, checkpoint: Checkpoint | None) -> Listing:
         return base_of(self._writer.catalog, self._writer.entry, checkpoint)
+
+    def _assessed(self, listed: Sequence[Checkpoint], changed: Checkpoint) -> list[Checkpoint]:
+        return health.assessed(
+            listed,
+            changed.id,
+            lambda checkpoint: self._listing(checkpoint).own,
+            lambda path, name: real_name(self.directory.root / path, name),
+            fall_back=self.directory.settings.on_unhealthy == "Fallback",
+        )
 
     def _named(self, name: str) -> Checkpoint | None:
         checkpoints, name = self._writer.entry.checkpoints, escape(name)
@@ -272,6 +291,7 @@ class Commits:
         needs = [self._needed(candidate, name) for name in candidate.needs if confirmed]
         return checkpoint.but(
             bytes=uploaded.size,
+            written=history.written(self._writer, candidate.state, checkpoint.time),
             needs=tuple(each.id for each in needs if each),
             path=escape(plan.snapshot.path or candidate.name),
             last_id=self._writer.last_id,
@@ -282,8 +302,8 @@ class Commits:
         if not (found := self._named(name)):
             self._status.warn(
                 "NeededCheckpointMissing",
-                f"{candidate.name} needs {name}, which is neither whole on the disk nor stored, "
-                "so a restore will lack it; let the trainer keep more checkpoints",
+                f"{candidate.name} needs {name}, which is neither complete on the disk nor "
+                "stored, so a restore will lack it; let the trainer keep more saves",
             )
         return found
 
@@ -322,7 +342,9 @@ class Commits:
             self.directory.index.prune(self.directory.timeline.tree, plan.send_own)
             self.alarms.note_plan(plan)
         status.count("commits")
+        status.update(totals=history.totals(entry))
         status.warn("RetentionBlind", blind_spot(entry.checkpoints, self.directory.settings.keep))
+        status.warn("CheckpointUnhealthy", health.warning(entry))
         self.alarms.note_commit(entry)
         log.info(
             "%s %s (%s bytes) in %.1f s", verb, checkpoint.title, f"{checkpoint.bytes:,}", seconds

@@ -1,6 +1,11 @@
-"""Filling the folder of one id. No key may get two contents: a put that timed out can land late."""
+"""Uploading into the folder of one id.
+
+A key must never be written with two different contents, because a put that timed out can land late.
+"""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import replace
 from typing import Literal
 
 from piton.errors import ChangedError
@@ -8,6 +13,7 @@ from piton.run.garbage import note_uploads
 from piton.run.names import key_for
 from piton.transfer import Stored, Transfer, Upload
 from piton_sidecar.commit.pins import Pins
+from piton_sidecar.formats.health.scanner import BULK_BYTES, Scanner
 from piton_sidecar.layouts import names
 
 Versions = Mapping[str, object]
@@ -45,7 +51,9 @@ class UploadFolder:
         keys = {path: f"{self._area}/{self.id}/{key_for(path)}" for path in first.values()}
         pinned = [path for path in keys if path in pins.sources]
         copies = {path: old for path in keys.keys() - set(pinned) if (old := previous(path))}
-        uploads = [Upload(keys[path], pins.sources[path], previous(path)) for path in pinned]
+        scanners = _scanners(pins, pinned) if self._area == "checkpoints" else {}
+        inspect = {path: scanner.inspect for path, scanner in scanners.items()}
+        uploads = [Upload(keys[p], pins.sources[p], previous(p), inspect.get(p)) for p in pinned]
         try:
             note_uploads(transfer.store, self.id, uploads)
             contents = dict(zip(pinned, transfer.upload(uploads), strict=True))
@@ -53,10 +61,19 @@ class UploadFolder:
         except (ChangedError, FileNotFoundError) as error:
             self._tried |= dict.fromkeys(todo, object())
             raise ChangedError(str(error)) from error
+        for path, scanner in scanners.items():
+            contents[path] = replace(contents[path], findings=scanner.findings())
         transfer.copy(transfer.store, [(old, keys[path]) for path, old in sorted(copies.items())])
         contents |= {path: old.content for path, old in copies.items()}
         objects |= {todo[path]: Stored(key, contents[path]) for path, key in keys.items()}
         self.sent |= {path: objects[version] for path, version in todo.items()}
+
+
+def _scanners(pins: Pins, paths: list[str]) -> dict[str, Scanner]:
+    size = 0
+    with suppress(OSError):  # The upload reports it.
+        size = sum(pins.sources[path].stat().st_size for path in paths)
+    return {path: Scanner(pins.sources[path], path, bulk=size >= BULK_BYTES) for path in paths}
 
 
 def counterpart(path: str) -> str:

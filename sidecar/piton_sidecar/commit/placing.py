@@ -6,14 +6,20 @@ from datetime import datetime
 
 from piton.run import Checkpoint
 from piton.run.names import escape, unescape
+from piton.run.retention import is_loss
 from piton_sidecar.layouts.candidates import Candidate
 from piton_sidecar.layouts.labels import Labeller
 
 MAX_METRICS = 1024
+_KEPT_BY_A_REVISION = (
+    *("time", "written", "passed_over", "ignored", "healthy", "defect"),
+    *("fell_back", "accepted", "failed_starts", "instead_of"),
+)
 
 
 def describe(candidate: Candidate, owner_id: str, manifest: str, time: datetime) -> Checkpoint:
     finite = [(name, value) for name, value in candidate.metrics.items() if math.isfinite(value)]
+    broken = [name for name, value in candidate.metrics.items() if not math.isfinite(value)]
     step = candidate.step
     return Checkpoint(
         id=owner_id,
@@ -23,6 +29,7 @@ def describe(candidate: Candidate, owner_id: str, manifest: str, time: datetime)
         time=time,
         step=step if step is not None and 0 <= step < 2**63 else None,
         metrics={escape(name[:256]): value for name, value in finite[:MAX_METRICS]},
+        nan_loss=any(is_loss(name) and "best" not in name.lower() for name in broken) or None,
     )
 
 
@@ -35,7 +42,8 @@ def inserted(
 
 
 def revised(listed: Sequence[Checkpoint], old: Checkpoint, new: Checkpoint) -> list[Checkpoint]:
-    new = new.but(passed_over=old.passed_over, ignored=old.ignored, time=old.time)
+    new = new.but(**{name: getattr(old, name) for name in _KEPT_BY_A_REVISION})
+    new = new.but(nan_loss=new.nan_loss or old.nan_loss)
     return [new if each.id == old.id else _redirected(each, old.id, new.id) for each in listed]
 
 

@@ -76,7 +76,8 @@ class CheckpointCache:
                 folder = self._receive(label + secrets.token_hex(3), inner, files)
         except OSError as error:
             raise DiskError(
-                f"cannot put {checkpoint.name} in {self._folders}: {error.strerror}"
+                f"cannot put {checkpoint.name} in {self._folders}: {error.strerror}; check the "
+                "volume's owner, and leave room for three checkpoints"
             ) from error
         self._known = {file.content: folder / file.path for file in files if file.content}
         self._installed = checkpoint.manifest

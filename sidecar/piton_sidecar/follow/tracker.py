@@ -140,10 +140,16 @@ class Tracker:
                 for name, present in markers.items():
                     _mark(self._directory / name, present)
             except OSError as error:
-                raise DiskError(f"cannot write in {self._directory}: {error.strerror}") from error
+                raise DiskError(
+                    f"cannot write in {self._directory}: {error.strerror}; check the volume's "
+                    "size and owner"
+                ) from error
             self._told = (facts, markers)
         self._status.update(writer=self.life)
-        silence = f"the trainer of {self._journal.store.url} has been silent for a whole lease"
+        silence = (
+            f"the trainer of {self._journal.store.url} has been silent for a whole lease; check "
+            "that its job is running"
+        )
         self._status.warn("TrainerSilent", silence if self.life == "silent" else None)
         if not finished:
             self.finished_at = None

@@ -13,7 +13,7 @@ from piton.run.catalog import Files, Listing
 from piton.run.manifest import overlay
 from piton.run.names import id_in
 from piton.transfer import Transfer
-from piton_sidecar.disk.tree import scan
+from piton_sidecar.disk.tree import FileStat, scan
 from piton_sidecar.formats.inspector import DiskInspector
 from piton_sidecar.layouts.history import History
 from piton_sidecar.layouts.timeline import Timeline
@@ -83,14 +83,19 @@ class RestoreExecutor:
         self.damaged_side_files += damaged.values()
         self.beside = [file for file in self._select(files) if file not in damaged]
 
-    def install(self, *, share: bool = False) -> None:
+    def note_unstored(self, is_foreign: Callable[[str, FileStat], bool]) -> None:
+        """For a group's fresh start: no node may resume by itself from what it once saved here."""
+        self._later_paths |= {p for p, stat in self._tree.items() if not is_foreign(p, stat)}
+
+    def install(self, *, share: bool = False, evict: bool = True) -> None:
+        """Without `evict`, only what is in a restored file's way is moved aside."""
         history = History.decode(self._listing.top.shape)
         local = Timeline(self._layout, DiskInspector(self._root), history=History(history.layout))
         local.observe(self._tree, 0.0, "unwatched")
         local.history.patterns += history.patterns
         files = [*self.beside, *self.files]
         plan = plan_restore(files, self._checkpoint, local, self._later_paths, time.time_ns())
-        self._staging.install(plan, share=share)
+        self._staging.install(plan if evict else replace(plan, evict=frozenset()), share=share)
         self._report()
 
     def resume_path(self, root: str) -> str | None:
@@ -173,11 +178,16 @@ class RestoreExecutor:
             status.warn(
                 "FilesMissing",
                 f"{some(self._listing.top.missing, checkpoint.missing)} had not been stored when "
-                f"{checkpoint.title} was last revised, so each is absent or an earlier version",
+                f"{checkpoint.title} was last revised, so each is absent or an earlier version; "
+                "check whether the trainer needs them",
             )
         if aside := self._staging.aside:
             message = f"moved {some(self._staging.moved)} to {aside}"
-            status.warn("MovedAside", f"{message}, as the restored checkpoint differs")
+            status.warn(
+                "MovedAside",
+                f"{message}, because they do not belong with what was restored; delete them if "
+                "you do not need them",
+            )
 
 
 def _refuse_if_replaced(journal: Journal, entry: Entry, snapshot: Checkpoint | SideFiles) -> None:

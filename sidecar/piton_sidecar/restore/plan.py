@@ -63,6 +63,8 @@ def plan_restore(
             evict |= _paths(save, local)
         elif not save.complete or (checkpoint and checkpoint.name == FIXED_NAME):
             evict |= save.state().keys()
+        elif checkpoint is None:
+            evict.update(path for path in save.paths() if path in of_this_run)
     for path in tree.keys() - wanted - harmless:
         stat, label = tree[path], tracker.labeller.label(path)
         if tracker.labeller.use(path, stat) != "stored":
@@ -75,7 +77,9 @@ def plan_restore(
             outdated = path in of_this_run or names.may_point(path, stat) or is_later
             misleads = bool(checkpoint and outdated) or _is_unusable(path, wanted, local)
         evict.update([path] if misleads else ())
-    staying = {path for path, stat in tree.items() if stat.kind != "dir" and path not in evict}
+    # A temporary file must not keep a later save's folder in the trainer's sight.
+    movable = evict | tracker.unstored["temporary"]
+    staying = {path for path, stat in tree.items() if stat.kind != "dir" and path not in movable}
     occupied = {folder for path in staying | wanted for folder in parents(path)}
     return RestorePlan(files, frozenset(evict - wanted - occupied))
 

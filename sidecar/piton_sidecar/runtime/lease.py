@@ -7,6 +7,7 @@ from piton.errors import PitonError, UnfencedStoreError
 from piton.run import Contender, Holder, Journal, Writer
 from piton.store import Store, check_put_if_absent
 from piton_sidecar.runtime.control import Control
+from piton_sidecar.runtime.history import EndWatch, totals
 from piton_sidecar.runtime.workers import Worker
 
 BEATS_PER_LEASE = 6
@@ -27,7 +28,11 @@ def probe(control: Control, store: Store, storage: Storage) -> Journal:
         if not storage.allow_unfenced:
             raise
         control.status.resolve("store")
-        control.status.warn(error.reason, f"{store.url} has no put-if-absent: run one writer only")
+        control.status.warn(
+            error.reason,
+            f"{store.url} has no put-if-absent, so it cannot keep two writers apart; run one "
+            "writer only",
+        )
         return Journal(store, fenced=False)
     return Journal(store)
 
@@ -85,11 +90,13 @@ class Lease:
         control.status.update(predecessor=None)
         self.writer = writer
         self.previous = contender.seen
+        self._end = EndWatch(control)
+        control.status.update(totals=totals(writer.entry))
         self._heartbeat = Heartbeat(control, writer)
         self._heartbeat.start()
 
     def release(self, *, finished: bool = False) -> None:
-        # Stopped first, lest it take a prompt successor for a takeover.
+        # Stop the heartbeat first, or it could mistake a prompt successor for a takeover.
         self._heartbeat.stop()
         self._control.retry("lock", lambda: self._release(finished))
 
@@ -106,4 +113,6 @@ class Lease:
     def _release(self, finished: bool) -> None:
         self.writer.settle()
         if self.writer.entry.state == "held":
+            self._end.note(self.writer, finished=finished)
             self.writer.release(finished=finished)
+        self._control.status.update(totals=totals(self.writer.entry))

@@ -1,10 +1,15 @@
 """How node 0 decides what a generation starts from."""
 
 import time
+from collections.abc import Callable, Sequence
+from datetime import UTC, datetime
+from functools import partial
 
 from piton.config import Checkpoints
 from piton.errors import ConfigError, DamagedError
-from piton.run import Catalog, Checkpoint, Entry, Journal, Writer, newest_whole
+from piton.run import Catalog, Checkpoint, Entry, Journal, Writer, attempts, fallback, newest_whole
+from piton.run.best import criterion, winner
+from piton.run.choice import preferred, select
 from piton_sidecar.commit.committer import Committer
 from piton_sidecar.commit.recognition import recognise
 from piton_sidecar.commit.volume import RESTORING, VolumeState
@@ -12,6 +17,7 @@ from piton_sidecar.foreign import adoption_hint
 from piton_sidecar.group.coordinator import Coordinator
 from piton_sidecar.layouts.candidates import TrainerState
 from piton_sidecar.restore.executor import RestoreExecutor
+from piton_sidecar.runtime import history
 from piton_sidecar.runtime.node import Mode, Node
 
 
@@ -31,12 +37,16 @@ class Startup:
         node, settings, started = self._node, self._node.config.job.checkpoints, time.monotonic()
         self._coordinator.await_claims()
         node.control.enter("Restoring")
+        restoring = datetime.now(UTC)
         if settings is None:
+            self._open_attempt(None, restoring)
             self._retry("restore", self._start_fresh)
             node.announce_start("fresh", None, None)
+            history.note_running(self._writer, None)
             return
         if settings.shared or not (self._coordinator.others or node.volume.shares):
             self._commit_what_is_here(settings)
+        self._open_attempt(settings, restoring)
         restorer = node.restorer(settings)
         try:
             mode, chosen = self._retry("restore", lambda: self._choose(restorer, settings))
@@ -47,6 +57,30 @@ class Startup:
         finally:
             restorer.close()
         node.status.update(restore_seconds=round(time.monotonic() - started, 3))
+        history.note_running(self._writer, chosen if mode == "resume" else None)
+
+    def _open_attempt(self, settings: Checkpoints | None, restoring: datetime) -> None:
+        """One entry has the new attempt and the lesson of the last, which so counts only once."""
+        node, writer = self._node, self._writer
+        self._retry("store", writer.settle)
+        if attempts.is_open(writer.attempts):  # This very start, begun again.
+            return
+        past, listed = history.corrected(writer.entry, node.config), writer.entry.checkpoints
+        last, news = past[-1] if past else None, {}
+        if settings:
+            allowed = settings.on_unhealthy == "Fallback"
+            suspect = fallback.past_suspect(listed, last)
+            healthy = fallback.past_unhealthy(suspect.checkpoints, node.store.url, allowed=allowed)
+            news = {"CheckpointSuspect": suspect.news, "UnhealthyAtStart": healthy.news}
+            listed = tuple(healthy.checkpoints)
+        number = last.number + 1 if last else 1
+        opened = history.opening(node.config, number, node.status.began, restoring)
+        writer.attempts = (*past, opened)[-attempts.MAX_ATTEMPTS :]
+        if listed:  # Else the restore is over at once, and its own entry records the attempt.
+            self._retry("store", lambda: writer.reorder(listed))
+        for reason, message in news.items():
+            node.status.warn(reason, message)
+        node.status.update(totals=history.totals(writer.entry))
 
     def _commit_what_is_here(self, settings: Checkpoints) -> None:
         """Complete checkpoints that continue this run, or meet an empty one, are not lost."""
@@ -72,7 +106,8 @@ class Startup:
             return "resume", self._fetch(restorer, "resume", writer.journal, writer.catalog)
         self._explain_emptiness()
         if source := node.init_journal(settings):
-            if chosen := self._fetch(restorer, "init", source, Catalog(source.store)):
+            choices = partial(_initial_choices, settings, source.store.url)
+            if chosen := self._fetch(restorer, "init", source, Catalog(source.store), choices):
                 restorer.stage_beside(node.transfer, writer.catalog, writer.entry)
                 return "init", chosen
             raise ConfigError(
@@ -84,6 +119,8 @@ class Startup:
             node.status.warn("ForeignFiles", f"the run has no checkpoint, but {hint}")
         self._coordinator.name_start("fresh", None)
         restorer.stage(node.transfer, writer.catalog, writer.entry, None)
+        if self._coordinator.others and node.volume.heads:
+            restorer.note_unstored(node.volume.is_foreign)
         self._coordinator.await_restores()
         return "fresh", None
 
@@ -109,7 +146,12 @@ class Startup:
         self._coordinator.await_restores()
 
     def _fetch(
-        self, restorer: RestoreExecutor, mode: Mode, journal: Journal, catalog: Catalog
+        self,
+        restorer: RestoreExecutor,
+        mode: Mode,
+        journal: Journal,
+        catalog: Catalog,
+        choices: Callable[[Entry], Sequence[Checkpoint]] = lambda e: preferred(e.checkpoints),
     ) -> Checkpoint | None:
         node, coordinator = self._node, self._coordinator
         transfer = node.transfer_for(journal.store)
@@ -124,7 +166,26 @@ class Startup:
             self._damaged.add(checkpoint.id)
             node.status.warn("CheckpointDamaged", f"{message}; trying the one before")
 
-        chosen = newest_whole(journal, fetch, note_damage)
+        chosen = newest_whole(journal, fetch, note_damage, choices)
         if chosen is None and mode == "resume":
-            raise DamagedError(f"the journal of {journal.store.url} vanished during the restore")
+            raise DamagedError(
+                f"the journal of {journal.store.url} vanished during the restore; find out what "
+                "deleted it, and put journal/ back"
+            )
         return chosen
+
+
+def _initial_choices(settings: Checkpoints, url: str, entry: Entry) -> Sequence[Checkpoint]:
+    """A checkpoint that is named has no substitute."""
+    listed, wanted = entry.checkpoints, settings.init_from and settings.init_from.checkpoint
+    if not (wanted and listed):
+        return preferred(listed)
+    if wanted != "best" or any(each.name == "best" for each in listed):
+        return [select(entry, wanted, url)]
+    best = (settings.keep and settings.keep.best) or criterion(listed, None, None)
+    if not (best and (found := winner(listed, best))):
+        raise ConfigError(
+            f"initFrom: no checkpoint of {url} has {best.metric if best else 'a loss'}, so none is "
+            "the best; name a metric of theirs in keep.best, or name the checkpoint"
+        )
+    return [found]

@@ -4,6 +4,7 @@ import logging
 import threading
 import time
 from collections.abc import Sequence
+from datetime import UTC, datetime
 from typing import Any
 
 from piton.errors import PitonError, UnavailableError
@@ -29,6 +30,7 @@ def summary(checkpoint: Checkpoint | None) -> CheckpointInfo | None:
         step=checkpoint.step,
         bytes=checkpoint.bytes,
         time=checkpoint.time,
+        is_stand_in=checkpoint.instead_of is not None,
     )
 
 
@@ -42,6 +44,7 @@ class StatusReporter:
     """A notice is logged when it appears or changes, so a retry loop does not flood the log."""
 
     def __init__(self) -> None:
+        self.began = datetime.now(UTC)
         self._lock = threading.Lock()
         self._fields: dict[str, Any] = {}
         self._pending: dict[str, int] = {}
@@ -70,7 +73,10 @@ class StatusReporter:
 
     def expect_answer(self, topic: str, url: str) -> None:
         """A silent store is a problem long before a request's last retry has timed out."""
-        silent = notice(UnavailableError.reason, f"{url} has not answered for {SILENCE_SECONDS} s")
+        silent = notice(
+            UnavailableError.reason,
+            f"{url} has not answered for {SILENCE_SECONDS} s; check the endpoint and the network",
+        )
         with self._lock:
             self._deadlines[topic] = time.monotonic() + SILENCE_SECONDS, silent
 

@@ -1,0 +1,85 @@
+"""Examines one file's chunks as an upload reads them, in any order and from any thread."""
+
+import os
+import threading
+from bisect import bisect_right
+from itertools import islice, pairwise
+from pathlib import Path
+
+from piton.run.names import escape
+from piton.transfer.content import MAX_FINDINGS, Findings
+from piton_sidecar.formats.checks import open_regular
+from piton_sidecar.formats.health.floats import Defect, worst_defect
+from piton_sidecar.formats.health.tensors import (
+    MAX_TENSORS,
+    Tensor,
+    Window,
+    locate,
+    may_hold_tensors,
+)
+
+BULK_BYTES = 128 << 20
+"""From this much in one upload, NumPy saves more time than its import takes."""
+
+
+class Scanner:
+    def __init__(self, path: Path, name: str, *, bulk: bool = False) -> None:
+        """`name` is that of the file of which `path` is a link or a copy."""
+        self._path, self._name, self._bulk = path, os.path.basename(name), bulk
+        self._lock = threading.Lock()
+        self._located = False
+        self._tensors: list[Tensor] | None = None
+        self._defects: dict[int, Defect] = {}
+
+    def inspect(self, offset: int, chunk: memoryview) -> None:
+        with self._lock:
+            if not self._located and (offset or may_hold_tensors(bytes(chunk[:32]))):
+                self._tensors = self._locate()
+            self._located = True
+            try:
+                self._examine(self._tensors or [], offset, chunk)
+            except OSError:  # The upload meets the same fault, and reports it.
+                self._tensors = None
+
+    def findings(self) -> Findings | None:
+        """None for a file that could not be examined."""
+        if (tensors := self._tensors) is None:
+            return None
+
+        def names(defect: Defect) -> tuple[str, ...]:
+            found = sorted(index for index, each in self._defects.items() if each == defect)
+            return tuple(escape(tensors[index].name) for index in found[:MAX_FINDINGS])
+
+        return Findings(len(tensors), names("nan"), names("infinite"))
+
+    def _locate(self) -> list[Tensor] | None:
+        try:
+            with open_regular(self._path) as file:
+                whole = Window(file, 0, os.fstat(file.fileno()).st_size)
+                found = list(islice(locate(whole, self._name), MAX_TENSORS + 1))
+        except Exception:  # Whatever a file holds, it must still be stored.
+            return None
+        tensors = sorted(each for each in found if each.end > each.start)
+        overlap = any(first.end > second.start for first, second in pairwise(tensors))
+        return None if overlap or len(found) > MAX_TENSORS else tensors
+
+    def _examine(self, tensors: list[Tensor], offset: int, chunk: memoryview) -> None:
+        limit = offset + len(chunk)
+        for index in range(bisect_right(tensors, offset, key=lambda each: each.end), len(tensors)):
+            start, end, kind, _ = tensors[index]
+            if start >= limit:
+                break
+            if self._defects.get(index) == "nan":
+                continue
+            # An element that two chunks share belongs to the first.
+            start = max(start, offset + (start - offset) % kind.width)
+            whole_end = min(end, limit - (limit - start) % kind.width)
+            pieces = [chunk[start - offset : whole_end - offset]] if start < limit else []
+            if start <= whole_end < min(end, limit):
+                with open_regular(self._path) as file:
+                    shared = os.pread(file.fileno(), kind.width, whole_end)
+                pieces.append(memoryview(shared.ljust(kind.width, b"\0")))
+            for piece in pieces:
+                defect = worst_defect(piece, kind, bulk=self._bulk)
+                if defect and self._defects.get(index) != "nan":
+                    self._defects[index] = defect

@@ -1,0 +1,3 @@
+from tests.sidecar.conftest import launch, out, url
+
+__all__ = ["launch", "out", "url"]

@@ -27,8 +27,6 @@ _NOT_LISTENING = (
 class NotSavedError(PitonError):
     """The running job made no checkpoint."""
 
-    reason = "NotSaved"
-
 
 @click.command()
 @options.url

@@ -63,10 +63,10 @@ class LeaderRequests(SaveRequests):
         self._open: _OpenRequest | None = None
         self._availability: Availability | None = None
         self._current: Current | None = None
-        self._has_listened = False
+        self._has_listened = self._was_torn = False
         self._started_at = self._saved_at = time.monotonic()
-        self._newest = committer.commits.entry.newest
-        self._saves_unasked = 0
+        self._head, self._newest = directory.timeline.head, committer.commits.entry.newest
+        self._saves_unasked = False
 
     @property
     def is_open(self) -> bool:
@@ -112,17 +112,15 @@ class LeaderRequests(SaveRequests):
             self._availability = availability
 
     def _note_time(self, reports: Reports) -> None:
-        newest = self._committer.commits.entry.newest
-        has_saved = newest is not None and (not self._newest or newest.id != self._newest.id)
+        head, entry = self._directory.timeline.head, self._committer.commits.entry
+        # A revision keeps the head, and a change of the layout keeps the checkpoint.
+        has_saved = head is not self._head and entry.newest != self._newest
+        if head is not self._head:
+            self._head, self._newest = head, entry.newest
+        if has_saved or not reports.listens:
+            self._saved_at = time.monotonic()
         self._has_listened |= any(each.listens or each.served for each in reports.all)
-        # Steps tell a save from a revision, which a start-up's side files can cause.
-        if has_saved and not (self._newest and newest and newest.name == self._newest.name != "."):
-            self._saves_unasked += 1
-            self._saved_at = time.monotonic()
-        if not reports.listens:
-            self._saved_at = time.monotonic()
-        self._saves_unasked *= not self._has_listened
-        self._newest = newest
+        self._saves_unasked = (self._saves_unasked or has_saved) and not self._has_listened
 
     def _open_next(self) -> None:
         if not (self._open and self._open.id == STOP):
@@ -189,3 +187,10 @@ class LeaderRequests(SaveRequests):
             why = "it has not begun to listen; is it still starting?" if is_late else None
         message = why and f"the trainer cannot be asked to save: {why}"
         self.control.status.warn("CannotAskToSave", message)
+        broken = (
+            "a save of the trainer's raised an exception or was cut off, "
+            "so nothing is stored until another has ended well"
+        )
+        if reports.torn != self._was_torn and self.control.trainer_running:
+            self._was_torn = reports.torn
+            self.control.status.warn("SaveFailed", broken if reports.torn else None)

@@ -47,7 +47,7 @@ def restore(trainer: Any, positions: Any, package: str) -> None:
     done = loop.epoch_loop.batch_progress.current.ready
     resumes_itself = any(hasattr(each, "load_state_dict") for each in loaders)
     if done < trainer.num_training_batches and not resumes_itself:
-        set_epoch = importlib.import_module(f"{package}.loops.utilities")._set_sampler_epoch
+        set_epoch = importlib.import_module(f"{package}.loops.fit_loop")._set_sampler_epoch
         for loader in loaders:
             set_epoch(loader, loop.epoch_progress.current.processed)
         _set_random_state(own["epoch"])

@@ -6,7 +6,10 @@ import time
 
 import pytest
 
+from piton_sidecar.formats.inspector import DiskInspector
 from piton_sidecar.layouts.history import History
+from piton_sidecar.layouts.timeline import Timeline
+from piton_sidecar.layouts.tracker import Baseline
 from tests.layouts.files import as_json, hdf5, opaque, safetensors, torch
 from tests.layouts.scene import Scene
 
@@ -372,3 +375,13 @@ def test_saves_whose_optimizer_was_overwritten_unseen_teach_nothing(scene):
     scene.write("model_step6.pt", torch(6))
     scene.rest(30)
     assert "lacks optimizer.pt" in scene.why_not("model_step6.pt")
+
+
+def test_a_save_during_the_first_look_does_not_revise_the_restored_one(scene):
+    head, listed = scene.save({"model.pt": torch(1)}), scene.tree()
+    scene.write("model.pt", torch(2))
+    timeline = Timeline(scene.layout, DiskInspector(scene.root), baseline=Baseline(head, "id"))
+    for tree in (listed, scene.tree()):
+        timeline.observe(tree, scene.now, "running")
+    assert timeline.head.complete.files == head.files
+    assert len(timeline.unstored()) == 1

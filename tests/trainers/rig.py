@@ -112,7 +112,7 @@ class Sidecar:
 
     def _files(self, checkpoint):
         catalog, entry = self.writer.catalog, self.writer.entry
-        needed = [catalog.own(entry.find(each)) for each in checkpoint.needs]
+        needed = [catalog.own(each) for each in map(entry.find, checkpoint.needs) if each]
         return files_to_restore(catalog.listing(checkpoint, entry), needed)
 
     def _install(self, checkpoint):

@@ -43,7 +43,7 @@ class VolumeState:
         if saved := read_json(work_dir / _NAME):
             return cls(work_dir, **saved) if saved["url"] == url else None
         if (saved := read_json(work_dir / _FORMAT_1_NAME)) and saved["url"] == url:
-            return cls(work_dir, url, [saved["head"]])
+            return cls(work_dir, url, [saved["head"]], shares={n: {} for n in saved["shared"]})
         return None
 
     def save(self) -> None:

@@ -104,6 +104,9 @@ class Members:
             return Verdict("kept", "it is the newest of its kind in its folder")
         if named:
             return Verdict("kept", "a link or a pointer names it")
+        # Such as the best model of an earlier attempt or trial, which saved in another folder.
+        if newest.save and newest.save.complete and label.name in newest.save.complete.needs:
+            return Verdict("kept", f"{newest.label.name} needs it")
         rotations = self._history.rotations.get(names.template(label.family), 0)
         rotates = rotations > 1 or (rotations == 1 and count <= _FEW)
         replaced = Verdict("left out", f"{newest.label.name} replaces it")

@@ -350,6 +350,7 @@ class SaveTracker:
         writes = [
             self._write(path, stat, 0 if copied else replay.written_ns(stat))
             for path, stat in sorted(head.files.items(), key=lambda item: item[1].mtime_ns)
+            if self.labeller.use(path, stat) != "pointer"  # No save would ever be seen to write it.
         ]
         roots = {each.label.root for each in writes if self.boundaries.can_open(each)} - {""}
         for write in writes:
@@ -359,9 +360,9 @@ class SaveTracker:
             if self._has(write.path, write.stat):
                 self._inspect(parts[write.label.series])
             else:
-                # It was whole, so a file of its name is a later save's, however soon it came.
-                parts[write.label.series].whole[write.path] = True
                 save.vanished[write.path] = Deletion(self.now, renamed=False)
+            # It was whole, so a file of its name is a later save's, however soon it came.
+            parts[write.label.series].whole.setdefault(write.path, True)
         save.known, save.checkpoint_id = frozenset(save.parts), baseline.head_id
         save.candidate = save.complete = save.stored = head
         self.head = save

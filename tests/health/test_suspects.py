@@ -2,11 +2,14 @@
 
 import signal
 from datetime import UTC, datetime, timedelta
+from types import SimpleNamespace
 
 import pytest
 
+from piton.run import Holder
 from piton.run.entry import Attempt
 from piton.run.fallback import past_suspect
+from piton_sidecar.runtime.history import corrected
 from tests.health.saves import save, train
 from tests.health.test_judging import checkpoint
 from tests.support.runs import piton, stored
@@ -51,3 +54,34 @@ def test_the_one_before_is_tried_on_the_same_disk_and_the_run_goes_on_from_it(la
     train(run, [3]).exit(1).ends(1)
     assert launch(url).started().resume["step"] == 3
     assert sorted(stored(url)) == ["checkpoint-1", "checkpoint-2", "checkpoint-3"]
+
+
+def test_a_suspect_outlives_retention_and_is_cleared_as_soon_as_the_other_fails(launch, url, out):
+    for step in (1, 2):
+        save(out, step)
+    piton("push", out, url)
+    for _ in range(2):
+        launch(url).started().exit(1).ends(1)
+    run = launch(url, None, "--keep-last", 1).started()
+    (run.directory / "notes.json").write_text("{}")
+    run.settle()
+    assert stored(url) == ["checkpoint-2", "checkpoint-1"]
+    assert "checkpoint-2 was not the cause" in run.exit(1).ends(1).log
+    assert stored(url) == ["checkpoint-1", "checkpoint-2"]
+    assert launch(url).started().resume["step"] == 2
+
+
+@pytest.mark.parametrize(
+    ("number", "seen", "reason", "ending"),
+    [
+        (5, "stopped", "TrainerFailed", "failed"),
+        (5, "failed", "Disrupted", "stopped"),
+        (5, "vanished", "Disrupted", "vanished"),
+        (6, "failed", "Disrupted", "failed"),
+    ],
+)
+def test_the_operator_knows_better_which_node_ended_first(number, seen, reason, ending):
+    last = Attempt(number=1, holder="", launch="job/4", began=START, restoring=START, ending=seen)
+    holder = Holder(name="", token="a", lease=1, job="job", attempt_number=number)
+    config = SimpleNamespace(holder=holder, previous_ending=reason)
+    assert corrected(SimpleNamespace(attempts=(last,)), config)[-1].ending == ending

@@ -71,3 +71,12 @@ def test_nan_in_the_share_of_another_node_is_found(launch, url):
         write(nodes[rank].started().directory / "step_1", {f"rank{rank}.safetensors": shard})
     (nodes[0].directory / "step_1/DONE").touch()
     nodes[0].says("NaN in 1.weight of step_1/rank1.safetensors")
+
+
+def test_a_loss_of_nan_protects_the_last_finite_checkpoint(launch, url, out):
+    run = launch(url, out, "--keep-last", 1).started()
+    for step, loss in enumerate([0.5, 0.4, nan, nan], 1):
+        save(out, step, loss=loss)
+        run.stores(f"checkpoint-{step}")
+    run.says("the loss of checkpoint-4 is not finite")
+    assert stored(url) == ["checkpoint-2", "checkpoint-4"]

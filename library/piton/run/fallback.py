@@ -51,14 +51,11 @@ def past_unhealthy(listed: Sequence[Checkpoint], url: str, *, allowed: bool) -> 
 
 def past_suspect(listed: Sequence[Checkpoint], last: Attempt | None) -> Fallback:
     """Call it once for each attempt, since it counts that attempt's failure."""
+    if (verdict := after_trial(listed, last)).news:
+        return verdict
     if not (listed and last and _failed_early(last) and last.restored == listed[-1].id):
         return Fallback(listed)
     head = listed[-1]
-    for each in listed:
-        if each.passed_over == "suspect" and each.id == head.instead_of:
-            news = f"the trainer fails from {head.title} too, so {each.title} is not the cause"
-            cleared = _ending_with(listed, each.but(passed_over=None))
-            return Fallback(cleared, f"{news}; going back to it")
     head = head.but(failed_starts=(head.failed_starts or 0) + 1)
     earlier = [each for each in listed[:-1] if not each.passed_over and each.healthy is not False]
     if head.failed_starts != FAILURES_TO_SUSPECT or head.passed_over or not earlier:
@@ -68,6 +65,20 @@ def past_suspect(listed: Sequence[Checkpoint], last: Attempt | None) -> Fallback
         _ending_with(_ending_with(listed, head.but(passed_over="suspect")), before),
         f"{head.title} is suspect: the trainer has failed twice soon after starting from it; "
         f"trying {before.title} once",
+    )
+
+
+def after_trial(listed: Sequence[Checkpoint], last: Attempt | None) -> Fallback:
+    """Clears a suspect if the trainer has failed from the one before too. It may be repeated."""
+    by_id = {each.id: each for each in listed}
+    tried = by_id.get(last.restored or "") if last and _failed_early(last) else None
+    suspect = by_id.get(tried.instead_of or "") if tried else None
+    if not (tried and suspect and listed[-1] in (tried, suspect)):
+        return Fallback(listed)
+    return Fallback(
+        _ending_with(listed, suspect.but(passed_over=None)),
+        f"the trainer failed from {tried.title} too, so {suspect.title} was not the cause; "
+        "the run goes back to it",
     )
 
 

@@ -21,6 +21,7 @@ def retained(
     others = [each for each in preferred(checkpoints) if each.passed_over in _LAST_RESORT]
     kept = [checkpoints[-1], preferred(checkpoints)[0], *_last_good(recent)]
     kept += [*reversed(recent), *others][: keep.last or 1]
+    protected = {*protected, checkpoints[-1].instead_of or ""}  # A suspect may yet be cleared.
     kept += [each for each in checkpoints if each.ignored or each.id in protected]
     if keep.best:
         kept += ranked(usable, keep.best)[: keep.best.count]

@@ -329,6 +329,7 @@ class Commits:
             volume.heads = [head]
             volume.save()
         self.executor.committed(uploaded)
+        self._status.warn("CheckpointUnhealthy", health.warning(writer.entry))
         for call in self.on_commit:
             call()
 
@@ -344,7 +345,6 @@ class Commits:
         status.count("commits")
         status.update(totals=history.totals(entry))
         status.warn("RetentionBlind", blind_spot(entry.checkpoints, self.directory.settings.keep))
-        status.warn("CheckpointUnhealthy", health.warning(entry))
         self.alarms.note_commit(entry)
         log.info(
             "%s %s (%s bytes) in %.1f s", verb, checkpoint.title, f"{checkpoint.bytes:,}", seconds

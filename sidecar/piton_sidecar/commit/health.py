@@ -20,6 +20,9 @@ _NOT_TRAINED = re.compile(
 )
 """These hold infinities and NaN by design, or for a moment, as after an overflow in fp16."""
 
+_MAX_LOOKUPS = 8
+"""Each name of a tensor in a DCP shard costs a reading of the metadata."""
+
 Namer = Callable[[str, str], str]
 """Gives a tensor's name for people, from its file's path and its name in the findings."""
 
@@ -55,11 +58,8 @@ def _is_state(file: FileRecord) -> bool:
 
 def judge(new: Survey, old: Survey | None, namer: Namer) -> tuple[bool | None, str | None]:
     """Whether it is healthy, and if not, why. `old` is of the last good checkpoint."""
-
-    def trained(found: dict[str, str]) -> dict[str, str]:
-        return {n: p for n, p in found.items() if _WEIGHT.search(n) or not _NOT_TRAINED.search(n)}
-
-    nan, infinite = trained(new.nan), trained(new.infinite)
+    nan = {name: path for name, path in new.nan.items() if _is_trained(name)}
+    infinite = {name: path for name, path in new.infinite.items() if _is_trained(name)}
     if old and old.tensors:
         # With more or fewer tensors than before, an infinity may belong to a new mask.
         alike = new.tensors == old.tensors
@@ -69,12 +69,17 @@ def judge(new: Survey, old: Survey | None, namer: Namer) -> tuple[bool | None, s
         widespread = 2 * len(nan) > new.tensors
         fresh_nan = {n: p for n, p in nan.items() if widespread or _WEIGHT.search(n)}
         fresh_infinite = {}
-    if fresh := fresh_nan or fresh_infinite:
-        name, path = min(fresh.items(), key=lambda item: names.meaning(item[1]) != "model")
-        others = f", and in {len(fresh) - 1} more" if len(fresh) > 1 else ""
-        what = "NaN" if fresh_nan else "infinity"
-        return False, escape(f"{what} in {namer(path, name)} of {path[-300:]}{others}")
+    for what, fresh in (("NaN", fresh_nan), ("infinity", fresh_infinite)):
+        models_first = sorted(fresh.items(), key=lambda item: names.meaning(item[1]) != "model")
+        for found, path in models_first[:_MAX_LOOKUPS]:
+            if _is_trained(name := namer(path, found)):
+                others = f", and in {len(fresh) - 1} more" if len(fresh) > 1 else ""
+                return False, escape(f"{what} in {name} of {path[-300:]}{others}")
     return (True if new.tensors and new.covers_most and not nan else None), None
+
+
+def _is_trained(name: str) -> bool:
+    return bool(_WEIGHT.search(name) or not _NOT_TRAINED.search(name))
 
 
 def _added(now: dict[str, str], before: dict[str, str]) -> dict[str, str]:

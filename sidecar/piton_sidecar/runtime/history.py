@@ -4,7 +4,7 @@ import os
 import signal
 from datetime import UTC, datetime, timedelta
 
-from piton.run import Checkpoint, Entry, Holder, Writer, attempts
+from piton.run import Checkpoint, Entry, Holder, Writer, attempts, fallback
 from piton.run.entry import Attempt, Ending
 from piton_sidecar.contract import Totals
 from piton_sidecar.disk.tree import Tree
@@ -104,6 +104,11 @@ class EndWatch:
             ending = "finished" if finished else "error"
         if attempts.is_open(writer.attempts):
             writer.note_attempt(ending=ending, ended=time, exit_code=self._control.exit_code)
+            # Not left to the next start, since the job may have no restarts left.
+            verdict = fallback.after_trial(writer.entry.checkpoints, writer.attempts[-1])
+            if verdict.news:
+                self._control.status.warn("CheckpointSuspect", verdict.news)
+                writer.reorder(tuple(verdict.checkpoints))
 
 
 def totals(entry: Entry) -> Totals | None:

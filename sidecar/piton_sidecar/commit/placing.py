@@ -65,9 +65,9 @@ def appended(
     listed: Sequence[Checkpoint], added: Checkpoint, restored_id: str | None, labeller: Labeller
 ) -> list[Checkpoint]:
     """A restored checkpoint that the trainer ignores is marked, until the trainer passes it."""
-    result = list(listed)
-    for index, each in enumerate(listed):
-        if each.ignored or (each.id == restored_id and each is listed[-1]):
+    result = [each.but(instead_of=None) if each.instead_of else each for each in listed]
+    for index, each in enumerate(result):
+        if each.ignored or (each.id == restored_id and each is result[-1]):
             result[index] = each.but(ignored=went_back(each, added, labeller) or None)
     marked = [index for index, each in enumerate(result) if each.ignored]
     for index in sorted(marked, key=lambda index: result[index].step or 0)[:-1]:

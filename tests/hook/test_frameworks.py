@@ -98,3 +98,16 @@ def test_lightning_resumes_from_its_default_folders_after_each_kill(start, url):
         job.until(lambda step=resumed_at: (last := newest_entry(url).newest) and last.step > step)
         job.kill()
         resumed_at = newest_entry(url).newest.step
+
+
+def test_only_the_fit_that_saved_the_checkpoint_resumes(start, url):
+    command = [*LIGHTNING, "--warm-up", "--no-checkpoints"]
+    job = start("--hook", command=command)
+    reaches([job], 5)
+    job.signal(signal.SIGTERM).ends(143)
+    saved = newest_entry(url).newest.step
+
+    again = start("--hook", command=command)
+
+    reaches([again], saved + 1)
+    assert again.steps[:3] == [1, 2, saved + 1]

@@ -157,10 +157,11 @@ class Listener:
                 pause = min(self._check_endings(), self._check_request())
                 self.reporter.update()
             except Exception as error:
-                if not failed:
+                # With no request, the script has just ended its process group after a last save.
+                if not failed and read_request(self._state_dir):
                     say(f"warning: the ranks cannot agree on a save: {error}")
-                failed, pause = True, 1.0
-                self._endings = {}
+                    failed = True
+                pause, self._endings = 1.0, {}
             self._news.wait(pause)
             self._news.clear()
 

@@ -27,6 +27,9 @@ class Model(pl.LightningModule):
         return torch.optim.Adam(self.parameters())
 
 
+if "--warm-up" in sys.argv:
+    warm_up = pl.Trainer(max_steps=2, accelerator="cpu", barebones=True)
+    warm_up.fit(Model(), torch.utils.data.DataLoader(torch.ones(8, 8)))
 pl.seed_everything(0)
 end, nodes = Path.home() / "end", int(os.environ.get("WORLD_SIZE", 1))
 trainer = pl.Trainer(

@@ -152,7 +152,7 @@ class Auditor:
 
 def preference(listed):
     """The order in which a restore tries them."""
-    reasons = [None, "abandoned", "damaged"]
+    reasons = [None, "suspect", "unhealthy", "abandoned", "damaged"]
     newest_first = listed[::-1]
     return sorted(newest_first, key=lambda each: reasons.index(each.get("passed_over")))
 

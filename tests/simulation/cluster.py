@@ -18,6 +18,11 @@ RECOVERY_SECONDS = 400
 
 
 class Cluster:
+    MISHAPS = (
+        *("restart", "restart", "restart", "kill", "evict", "pause", "replace"),
+        *("duplicate", "start_stale", "damage", "stop_to_roll_back"),
+    )
+
     def __init__(self, world, scratch, habits=None):
         self.world, self._random = world, world.random
         self.folder = scratch / "cluster"
@@ -187,11 +192,9 @@ class Cluster:
     def storm(self):
         world, random = self.world, self._random
         world.bucket.weather = Weather.draw(random, worst=0.02, longest_delay=2 * LEASE)
-        mishaps = [self._restart] * 3 + [self._kill, self._evict, self._pause, self._replace]
-        mishaps += [self._duplicate, self._start_stale, self._damage, self._stop_to_roll_back]
         for _ in range(random.randint(1, 6)):
             world.sleep(random.uniform(0, 8))
-            random.choice(mishaps)(random.choice(self.current))
+            getattr(self, f"_{random.choice(self.MISHAPS)}")(random.choice(self.current))
         world.sleep(random.uniform(0, 15))
         world.say("the faults stop")
         world.bucket.weather, self.stormy = Weather(), False

@@ -31,6 +31,7 @@ from piton.transfer import Transfer
 from piton_sidecar.disk import tree
 from piton_sidecar.disk.watch import Watcher
 from piton_sidecar.restore import staging
+from piton_sidecar.runtime.reports import Reports, read_reports
 from tests.simulation.bucket import URL, Connection
 from tests.simulation.kernel import Event
 
@@ -228,6 +229,7 @@ def _substitutes():
         (ThreadPoolExecutor, Executor),
         (Transfer, InlineTransfer),
         (_real_describe, describe),
+        (read_reports, lambda _: Reports()),  # These trainers have no hook.
         (open_store, lambda _: Connection(me())),
     ]
 

@@ -17,7 +17,7 @@ TWO_NODES = Habits(
 LAST = f"step_{LAST_STEP}"
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def play():
     """Runs a job whose only faults are those of `script`, which must run to its end."""
 

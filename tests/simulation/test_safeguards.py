@@ -14,11 +14,11 @@ from piton_sidecar.layouts.history import History
 from piton_sidecar.layouts.judge import Judge
 from piton_sidecar.runtime.member import Member
 from tests.simulation.auditor import FAILS_CLOSED, ONE_WRITER, RETENTION, STORED, WHOLE
-from tests.simulation.cluster import ROLLBACK
+from tests.simulation.cluster import ROLLBACK, Cluster
 from tests.simulation.kernel import Violation, World
 from tests.simulation.rivals import Rivals
 from tests.simulation.schedules import simulate
-from tests.simulation.training import OVERWRITING, UNCOORDINATED, Habits
+from tests.simulation.training import OVERWRITING, Habits
 
 
 def caught(scenario, *guarantees, habits=lambda habits: True):
@@ -113,13 +113,14 @@ def test_committing_fixed_names_without_comparing_with_earlier_saves(monkeypatch
 
 def test_trusting_a_volume_that_is_ahead_of_a_rollback(monkeypatch):
     monkeypatch.setattr(VolumeState, "continues", lambda self, entry: bool(self.heads))
+    monkeypatch.setattr(Cluster, "MISHAPS", ("stop_to_roll_back",))
     caught("nodes", ROLLBACK, habits=lambda each: each.nodes == 1)
 
 
 def test_finishing_without_waiting_for_the_other_nodes(monkeypatch):
     monkeypatch.setattr(Coordinator, "await_done", lambda *_: None)
     monkeypatch.setattr(Coordinator, "all_succeeded", True)
-    caught("nodes", STORED, habits=lambda each: each.nodes == 3 and each.style in UNCOORDINATED)
+    caught("nodes", STORED, habits=lambda each: each.nodes == 3 and each.final_files)
 
 
 def test_a_node_that_succeeds_without_waiting_for_node_0(monkeypatch):

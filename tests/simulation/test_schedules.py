@@ -1,5 +1,6 @@
 """A quick slice of the schedules. A failure names the command that replays it."""
 
+from tests.simulation.cluster import Cluster
 from tests.simulation.schedules import simulate
 
 STORE_FAULTS = {"crashes", "late writes", "lost replies", "pauses", "refused requests"}
@@ -21,7 +22,7 @@ def test_rival_writers_and_a_reader_keep_the_guarantees():
 
 
 def test_nodes_commit_as_one_and_finish_when_the_faults_stop():
-    counts = simulate("nodes", range(40))
+    counts = simulate("nodes", range(30))
     assert counts.keys() >= STORE_FAULTS | {
         "duplicate ranks",
         "killed pods",
@@ -33,8 +34,12 @@ def test_nodes_commit_as_one_and_finish_when_the_faults_stop():
         "shares written late",
         "slow nodes",
         "stale pods",
-        "starts after a rollback",
     }
+
+
+def test_a_rollback_holds_whatever_the_volumes_have(monkeypatch):
+    monkeypatch.setattr(Cluster, "MISHAPS", ("stop_to_roll_back",))
+    assert simulate("nodes", range(40, 46))["starts after a rollback"]
 
 
 def test_a_seed_gives_the_same_schedule_again():

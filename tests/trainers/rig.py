@@ -160,6 +160,7 @@ def in_memory():
         (directory, "Watcher", lambda *_, **__: Watcher(Sidecar.running.disk)),
         (directory, "DiskInspector", lambda _: Inspector(Sidecar.running.disk)),
         (executor, "Pins", lambda *_: Pins(Sidecar.running.disk)),
+        (folder, "_scanners", lambda *_: {}),
         (folder, "note_uploads", lambda *_: None),
         (logging.getLogger("piton"), "disabled", True),
     ]

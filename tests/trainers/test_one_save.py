@@ -164,3 +164,17 @@ def test_a_file_that_every_second_save_has_is_not_awaited():
         story.save(n, "model.pkl", *["ema.pkl"] * (n % 2))
 
     assert story.killed().restored() == files(6, "model.pkl") | files(5, "ema.pkl")
+
+
+@pytest.mark.parametrize("pause", [2, 60])
+def test_ranks_that_write_small_files_of_their_own_and_a_common_one_make_one_save(pause):
+    story = Story()
+    for n in (1, 2, 3, 4):
+        story.wait(pause)
+        for rank in (0, 1):
+            paths = f"step_{n}/model_rank{rank}.pkl", f"notes{rank}.txt", "same.txt"
+            story.save(n, *paths, pause=0.05)
+    run = story.killed()
+
+    assert [step for _, step in listed(run)] == [1, 2, 3, 4]
+    assert run.restored().items() >= files(4, "notes0.txt", "notes1.txt", "same.txt").items()

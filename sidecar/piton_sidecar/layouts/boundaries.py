@@ -341,6 +341,11 @@ class Boundaries:
         label, series, last = write.label, write.label.series, self.last
         if not _may_go_with_saves(write):
             return None
+        own = last.part_with(write.path, series) if last and not last.complete else None
+        numbered = last and any(part.label.root for part in last.parts.values())
+        if last and own and numbered and write.at - last.ended < _BURST_SECONDS:
+            own.add(write)  # Each rank may write the same small file as it saves.
+            return last
         if last and self._trails(last, write):
             if series in last.trailing:
                 last.trailing[series].add(write)
@@ -358,7 +363,8 @@ class Boundaries:
     def _trails(self, last: Save, write: Write) -> bool:
         label, series = write.label, write.label.series
         if part := last.trailing.get(series):
-            return write.path not in part.files and part.label.identity == label.identity
+            ranks = label.strength < Strength.STEP and write.at - part.ended < _BURST_SECONDS
+            return write.path not in part.files and (ranks or part.label.identity == label.identity)
         if series in last.parts or series in self.between or len(last.trailing) >= MAX_SERIES:
             return False
         if label.root and label.strength >= Strength.DATE:

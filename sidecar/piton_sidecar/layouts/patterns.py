@@ -10,7 +10,7 @@ from piton_sidecar.layouts import counters, names
 from piton_sidecar.layouts.candidates import Candidate, Directory
 from piton_sidecar.layouts.counters import Strength
 from piton_sidecar.layouts.history import MAX_SERIES, History, Role, SavePattern, Usage
-from piton_sidecar.layouts.labels import Labeller, Rank
+from piton_sidecar.layouts.labels import QUIET_SECONDS, Labeller, Rank
 from piton_sidecar.layouts.saves import Part, Save
 
 _LIGHT_BYTES = 1 << 20
@@ -155,7 +155,11 @@ def _roles(
     save: Save, uncounted: Collection[str], pause: float | None
 ) -> Iterator[tuple[Part, Role]]:
     yield from ((part, "leading") for part in save.leading.values())
-    yield from ((part, "trailing") for part in save.trailing.values())
+    for part in save.trailing.values():
+        # An empty file that comes much later may announce the next save.
+        empty = all(stat.kind == "file" and not stat.size for stat in part.files.values())
+        if not empty or part.began - save.ended < QUIET_SECONDS:
+            yield part, "trailing"
     parts = sorted(save.parts.values(), key=lambda p: (p.label.strength, p.first.number))
     inodes: set[int] = set()
     for part in parts:

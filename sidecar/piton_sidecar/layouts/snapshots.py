@@ -208,8 +208,9 @@ class SnapshotBuilder:
             stat = self._tree.get(path)
             if stat and stat.kind != "dir" and not names.is_state(path, stat):
                 own_pointer = names.may_point(path, stat) and path not in own
+                moved_on = own_pointer and save.successor and self._has_moved_on(path, save)
                 found = set(pointers.mentions(self._directory, path))
-                if not (names.is_appended(path) or (own_pointer and save.successor)):
+                if not (names.is_appended(path) or moved_on):
                     by_step = names.may_point(path, stat) or names.is_occasional(path)
                     words |= {word for word in found if by_step or isinstance(word, str)}
         return {
@@ -219,6 +220,9 @@ class SnapshotBuilder:
             if member.save
             and not words.isdisjoint((names.base(member.label.root), member.label.counter.step))
         }
+
+    def _has_moved_on(self, pointer: str, save: Save) -> bool:
+        return self._tracker.written.get(pointer, 0) > save.number
 
     def _own(self, snapshot: Snapshot, save: Save, candidate: Candidate) -> None:
         files, made = dict(candidate.files), dict(candidate.pointers)

@@ -236,8 +236,15 @@ class Timeline:
     def _replay(self, now: float, trainer: TrainerState) -> None:
         if (head := self.head) and head.stored:
             self._baseline = replace(self._baseline, head=head.stored, head_id=head.checkpoint_id)
+        # What only an unconfirmed snapshot has must not pass for an earlier checkpoint.
+        unconfirmed = {path for save in self._after_head() for path in save.paths()}
+        is_stored = self._baseline.is_stored
+        baseline = replace(
+            self._baseline,
+            is_stored=lambda path, stat: path not in unconfirmed and is_stored(path, stat),
+        )
         self.tracker, self._unread, self._whole_directory = self._new_tracker(), False, None
-        self.tracker.begin(self.tree, self._baseline, now, trainer)
+        self.tracker.begin(self.tree, baseline, now, trainer)
 
     def _take_whole_directory(self, now: float, trainer: TrainerState) -> None:
         """With no weights in sight, a database or whatever else was written is the checkpoint."""

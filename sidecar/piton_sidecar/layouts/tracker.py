@@ -303,7 +303,7 @@ class SaveTracker:
 
     def _was_seen_too_late(self, save: Save, successor: Save) -> bool:
         """Its optimizer may be gone unseen. Learning from it would confirm later saves too soon."""
-        return any(
+        return not save.uploaded and any(
             len(usages) > 1 or path not in successor.parts
             for path, usages in save.usual.items()
             if self.judge.is_overwritten(path, save)

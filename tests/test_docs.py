@@ -17,6 +17,7 @@ from packaging.requirements import Requirement
 
 from piton.config.layout import Preset, Rules
 from piton.run import Checkpoint, Entry, Holder
+from piton.run.entry import Attempt
 from piton.run.manifest import Item, Manifest
 from piton_operator.spec import read_spec
 from piton_sidecar.cli import COMMANDS
@@ -132,7 +133,7 @@ def test_every_dependency_has_its_reason():
     assert {Requirement(line).name for line in lines} - names == set()
 
 
-@pytest.mark.parametrize("model", [Entry, Checkpoint, Holder, Manifest, Item])
+@pytest.mark.parametrize("model", [Entry, Checkpoint, Attempt, Holder, Manifest, Item])
 def test_the_bucket_format_has_every_member(model):
     page = (ROOT / "docs/bucket-format.md").read_text()
     assert [name for name in model.model_fields if f"`{name}`" not in page] == []

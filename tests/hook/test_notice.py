@@ -27,6 +27,7 @@ def test_a_stop_loses_one_step_at_most_and_is_no_success(start, url, number, arg
     assert "saved" not in again.log
 
 
+@pytest.mark.slow
 def test_slurms_signal_to_every_process_is_a_notice(start, url):
     job = start("--hook", env={"SLURM_JOB_ID": "7"}).trains()
 
@@ -44,7 +45,7 @@ def test_a_notice_during_the_start_stops_at_once(start, url):
     assert stored(url) == []
 
 
-@pytest.mark.parametrize("place", ["mid-save", "evaluation"])
+@pytest.mark.parametrize("place", ["mid-save", pytest.param("evaluation", marks=pytest.mark.slow)])
 def test_a_notice_waits_for_what_the_trainer_is_doing(start, url, place):
     job = start(args=["--save-at", 2], files={"mid-save": ""})
     job.says("held at mid-save")
@@ -58,7 +59,7 @@ def test_a_notice_waits_for_what_the_trainer_is_doing(start, url, place):
     assert stored_step(url) > 2
 
 
-@pytest.mark.parametrize("limit", ["grace", "second signal"])
+@pytest.mark.parametrize("limit", [pytest.param("grace", marks=pytest.mark.slow), "second signal"])
 def test_the_wait_ends_and_the_cut_save_is_not_stored(start, url, limit):
     job = start(
         "--grace", 1 if limit == "grace" else 600, args=["--exit-0"], files={"mid-save": ""}

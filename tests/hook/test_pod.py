@@ -60,7 +60,9 @@ def test_pre_stop_holds_until_the_commit_and_then_runs_the_trainers_own(
     assert int(trainer.communicate()[0].split()[-1]) - newest_entry(url).newest.step <= 1
 
 
-@pytest.mark.parametrize(("grace", "expected"), [(600, 1), (1, 0)])
+@pytest.mark.parametrize(
+    ("grace", "expected"), [(600, 1), pytest.param(1, 0, marks=pytest.mark.slow)]
+)
 def test_a_first_save_on_sigterm_counts_unless_the_kubelet_killed_the_trainer(
     pod,  # noqa: F811
     url,

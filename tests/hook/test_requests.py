@@ -29,6 +29,7 @@ def test_a_request_waits_through_the_start_and_is_served_once(start, url):
     assert not [key for key in keys(url, "nodes/") if "/asks/" in key or "/answers/" in key]
 
 
+@pytest.mark.slow
 def test_a_request_is_not_served_after_a_restart(start, url):
     job = start("--hook", files={"start": ""})
     job.says("held at start")
@@ -42,6 +43,7 @@ def test_a_request_is_not_served_after_a_restart(start, url):
     assert "saved" not in start("--hook").trains(40).log
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
@@ -76,6 +78,7 @@ def test_nothing_is_stored_from_inside_a_save_or_after_one_that_failed(start, ur
     assert newest_entry(url).snapshots() == []
 
 
+@pytest.mark.slow
 def test_saves_with_no_pause_between_them_are_stored(start, url):
     script = """
 import itertools, os, time, zipfile, piton

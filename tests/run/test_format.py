@@ -1,4 +1,4 @@
-"""The bucket format: names, hostile manifests, the journal, and a bucket of format 1."""
+"""The bucket format: names, hostile manifests, the journal, and a bucket of each format."""
 
 import json
 import os
@@ -19,7 +19,7 @@ from piton.run.names import escape, key_for, unescape
 from piton.store import DirectoryStore, open_store
 from tests.support.runs import contents, piton
 
-FIXTURE = Path(__file__).parent / "format-1"
+FORMAT_1, FORMAT_2 = (Path(__file__).parent / f"format-{number}" for number in (1, 2))
 ID = "000001-000001-x"
 FILE = {"mode": 0o644, "mtime_ns": 0, "key": f"checkpoints/{ID}/a"}
 LINK = {"kind": "link", "mode": 0o777, "mtime_ns": 0}
@@ -130,9 +130,9 @@ def test_an_error_names_the_run_and_not_the_journals_keys(s3_url, monkeypatch, f
 
 def test_a_bucket_of_format_1_opens_whole(tmp_path):
     """Never regenerate the fixture: it stands for what users have stored."""
-    listed = json.loads(piton("ls", FIXTURE, "--json").stdout)
-    piton("restore", FIXTURE, tmp_path / "out")
-    piton("verify", FIXTURE)
+    listed = json.loads(piton("ls", FORMAT_1, "--json").stdout)
+    piton("restore", FORMAT_1, tmp_path / "out")
+    piton("verify", FORMAT_1)
 
     assert [(each["name"], each["step"]) for each in listed] == [("step-1", 1), ("step-2", 2)]
     assert contents(tmp_path / "out") == {
@@ -146,3 +146,41 @@ def test_a_bucket_of_format_1_opens_whole(tmp_path):
     info = (tmp_path / "out/step-2/weights.txt").stat()
     assert (info.st_mode & 0o777, info.st_mtime) == (0o600, 1_700_000_002)
     assert (tmp_path / "out/step-2/empty").is_dir()
+
+
+def test_a_bucket_of_format_2_opens_whole(tmp_path):
+    """Never regenerate the fixture. Its side files are in layers, and it was rolled back once."""
+
+    def restored(*flags):
+        out = tmp_path / "-".join(("out", *flags))
+        piton("restore", FORMAT_2, out, *flags)
+        return out
+
+    def directory(step, weights, notes):
+        return {
+            **dict.fromkeys((f"step-{step}/weights.bin", f"step-{step}/twin.bin"), weights),
+            f"step-{step}/odd\nname": b"odd\n",
+            f"step-{step}/same": "weights.bin",
+            f"step-{step}/DONE": b"",
+            "latest": b"step-%d" % step,
+            "config.txt": b"config\n",
+            **{f"notes/{note.lower()}.txt": note.encode() for note in notes},
+        }
+
+    listed = json.loads(piton("ls", FORMAT_2, "--all", "--json").stdout)
+    piton("verify", FORMAT_2)
+    out = restored()
+
+    assert [(each["step"], each.get("passedOver")) for each in listed] == [
+        (1, None),
+        (3, "abandoned"),
+        (2, None),
+        (4, "unconfirmed"),
+    ]
+    assert contents(out) == directory(2, b"second\n", "Bcdef")
+    assert contents(restored("--checkpoint", "1")) == directory(1, b"first\n", "abcdef")
+    assert contents(restored("--checkpoint", "3")) == directory(3, b"third\n", "Bcdefg")
+    assert contents(restored("--checkpoint", listed[3]["id"]))["step-4/weights.bin"] == b"fourth\n"
+    info = (out / "step-2/weights.bin").stat()
+    assert (info.st_mode & 0o777, info.st_mtime, info.st_nlink) == (0o600, 1_700_000_002, 2)
+    assert (out / "step-2/empty").is_dir()

@@ -98,7 +98,7 @@ def test_restoring_without_verifying(monkeypatch):
 
 def test_committing_without_judging_the_union(monkeypatch):
     monkeypatch.setattr(Judge, "with_shares", lambda *_: [])
-    caught("nodes", WHOLE)
+    caught("nodes", WHOLE, habits=lambda each: each.shirked)
 
 
 def test_judging_an_unmarked_save_by_node_0s_part_of_the_earlier_ones(monkeypatch):

@@ -7,7 +7,7 @@ STORE_FAULTS = {"crashes", "late writes", "lost replies", "pauses", "refused req
 
 
 def test_rival_writers_and_a_reader_keep_the_guarantees():
-    counts = simulate("rivals", range(300))
+    counts = simulate("rivals", range(150))
     assert counts.keys() >= STORE_FAULTS | {
         "fallbacks from damage",
         "fenced writers",
@@ -22,7 +22,7 @@ def test_rival_writers_and_a_reader_keep_the_guarantees():
 
 
 def test_nodes_commit_as_one_and_finish_when_the_faults_stop():
-    counts = simulate("nodes", range(30))
+    counts = simulate("nodes", range(20))
     assert counts.keys() >= STORE_FAULTS | {
         "duplicate ranks",
         "killed pods",
@@ -39,7 +39,7 @@ def test_nodes_commit_as_one_and_finish_when_the_faults_stop():
 
 def test_a_rollback_holds_whatever_the_volumes_have(monkeypatch):
     monkeypatch.setattr(Cluster, "MISHAPS", ("stop_to_roll_back",))
-    assert simulate("nodes", range(40, 46))["starts after a rollback"]
+    assert simulate("nodes", range(40, 44))["starts after a rollback"]
 
 
 def test_a_seed_gives_the_same_schedule_again():

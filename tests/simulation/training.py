@@ -137,6 +137,9 @@ class Training:
         except PeerLostError:
             return False
         if habits.final_files:
+            if rank and self._world.chance(0.3):
+                self._world.note("nodes that ended late")
+                self._world.sleep(self._world.random.uniform(1, 8))
             self._write(disk, *self.final_file(rank))
         self.succeeded.add(rank)
         return True

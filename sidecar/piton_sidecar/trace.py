@@ -105,9 +105,11 @@ class Recorder:
         """A new folder may have files before it is watched."""
         found = scan(self._root / folder, lambda inner: self._watch(folder + inner))
         for path in sorted(found, key=lambda p: (found[p].kind != "dir", found[p].mtime_ns, p)):
-            if at_start and found[path].kind != "dir":
+            if at_start and found[path].kind == "dir":
+                self._tree[path] = found[path]
+            elif at_start:
                 self._now = min(-0.001, found[path].mtime_ns / 1e9 - self._started)
-            if folder + path not in self._tree and (found[path].kind != "dir" or not at_start):
+            if folder + path not in self._tree:
                 self._add(folder + path, found[path])
 
     def _watch(self, folder: str) -> None:

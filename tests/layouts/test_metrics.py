@@ -12,6 +12,8 @@ from piton_sidecar.formats import checks, events
 from tests.layouts import files
 from tests.layouts.files import opaque, torch
 from tests.layouts.scene import Scene
+from tests.trainers.rig import Sidecar, in_memory
+from tests.trainers.script import Script
 
 EVENTS = "events.out.tfevents.1.host.2.0"
 START = 1_600_000_000
@@ -181,3 +183,17 @@ def test_scalar_tensors_are_read_and_no_others():
     file.seek(0)
     found = checks.check(file, len(file.getvalue()), "ckpt.pt")
     assert found.facts == {name: each.item() for name, each in scalars.items()} | {"again": -1}
+
+
+@pytest.mark.parametrize("late", [0.1, 120])
+def test_metrics_that_are_flushed_after_the_commit_are_added_to_it(late):
+    script, log = Script(), record(1.8e9 - START)
+    for step in (1, 2, 3):
+        script.wait(300)
+        script.write(f"step_{step}.pt", weights(a=step))
+        log += record(1.8e9 - START + script.now, step, "loss", step / 4)
+        script.wait(late)
+        script.write(f"tb/{EVENTS}", log)
+    with in_memory():
+        stored = Sidecar().run(script.operations, rest=100).writer.entry.checkpoints
+    assert [each.metrics for each in stored] == [{"loss": 0.25}, {"loss": 0.5}, {"loss": 0.75}]

@@ -9,6 +9,9 @@ from tests.layouts import files
 from tests.trainers.script import SQLITE, Script
 
 _MAX_SIZE = 1 << 16
+_LOG_SECONDS = 2
+"""A file that is open for longer is taken for a log."""
+_WEIGHTS = re.compile(r"\.(pth?|ckpt|tar|safetensors|bin)$")
 
 
 def read(path):
@@ -23,60 +26,55 @@ def read(path):
     return recordings
 
 
-def script_of(lines, *, start=0.0, paths=(), salt=0):
+def script_of(lines, *, start=0.0, salt=0):
     """`salt` makes the contents differ from those of another recording."""
-    script, unfinished, opened = Script(start, paths), {}, set()
+    script, unwritten = Script(start), {}
     for index, (time, operation, path, details) in enumerate(lines):
         script.now = max(script.now, start + time)
-        number = salt + index + 1
-        if operation == "write":
-            ending = _ending(lines, index)
-            if ending.get("database") or names.is_database(path):
-                script.do("overwrite", path, SQLITE + files.opaque(number), seconds=0)
-            elif _grows(path) or not (ending or _is_renamed(lines, index)):
-                script.do("append", path, b"%d\n" % number, seconds=0)
-            elif path not in opened:
-                data = _content(path, ending, number)
-                half = len(data) // 2 if len(data) > names.SMALL or ending.get("weights") else 0
-                script.do("open", path, seconds=0)
-                script.do("append", path, data[:half], seconds=0) if half else None
-                unfinished[path] = data[half:]
-            opened.add(path)
+        if operation == "write" and path not in unwritten:
+            calls, rest = _write(lines[index:], salt + index + 1)
+            unwritten |= {} if rest is None else {path: rest}
         elif operation == "close":
-            if rest := unfinished.pop(path, None):
-                script.do("append", path, rest, seconds=0)
-            opened.discard(path)
-            script.do("close", path, seconds=0)
-        elif operation in ("rename", "link", "symlink"):
-            script.do(operation, path, details["to"], seconds=0)
-            if operation == "rename" and path in opened:
-                opened.add(details["to"])
-                unfinished[details["to"]] = unfinished.pop(path, None)
-                opened.remove(path)
+            rest = unwritten.pop(path, None)
+            calls = [("append", path, rest)] * bool(rest) + [("close", path)]
+        elif "to" in details:
+            calls = [(operation, path, details["to"])]
+            if operation == "rename" and path in unwritten:
+                unwritten[details["to"]] = unwritten.pop(path)
         else:
-            script.do(operation, path, seconds=0)
-            opened.discard(path)
+            calls = [(operation, path)] * (operation != "write")
+        for call in calls:
+            script.do(*call, seconds=0)
     return script
 
 
-def _grows(path):
-    return names.is_appended(path) or names.lies_in(path, (*names.LOGS, "metrics"))
+def _write(lines, number):
+    """The calls for the first line, and what is left to write when the file is closed."""
+    path = lines[0][2]
+    name, details, seconds = _outcome(lines)
+    if details.get("database") or names.is_database(path):
+        return [("overwrite", path, SQLITE + files.opaque(number))], None
+    is_log = names.is_appended(path) or names.lies_in(path, (*names.LOGS, "metrics"))
+    if is_log or (seconds > _LOG_SECONDS and not _WEIGHTS.search(name)):
+        return [("append", path, b"%d\n" % number)], None
+    data = _content(name, details, number)
+    half = len(data) // 2 if len(data) > names.SMALL or details.get("weights") else 0
+    return [("open", path)] + [("append", path, data[:half])] * bool(half), data[half:]
 
 
-def _ending(lines, index):
-    """What was recorded of the file once it was written. It may have had a new name by then."""
-    path = lines[index][2]
-    for _, operation, other, details in lines[index + 1 :]:
-        if other == path and operation in ("close", "rename") and "size" in details:
-            return details
-        if other == path and operation == "remove":
+def _outcome(lines):
+    """The first line's file once it was written: its name, its details, and how long it took."""
+    began, _, path, _ = lines[0]
+    seconds = float("inf")
+    for time, operation, _, details in (line for line in lines[1:] if line[2] == path):
+        if operation == "remove" or (operation == "write" and seconds < _LOG_SECONDS):
             break
+        path = details["to"] if operation == "rename" else path
+        seconds = min(seconds, time - began) if operation == "close" else seconds
+        if "size" in details:
+            return path, details, seconds
     # It was gone before it could be looked at, or the trainer was killed while writing it.
-    return {"size": 6000, "checked": True} if re.search(r"\.(pth?|ckpt|tar)$", path) else {}
-
-
-def _is_renamed(lines, index):
-    return any(line[1:3] == ("rename", lines[index][2]) for line in lines[index:])
+    return path, {"size": 6000, "checked": True} if _WEIGHTS.search(path) else {}, seconds
 
 
 def _content(path, details, number):
@@ -93,6 +91,4 @@ def _content(path, details, number):
         values = dict.fromkeys([*mentioned, *["layer.weight"] * details.get("weights", 0)], "")
         members = {"archive/data.pkl": files.pickled(None, **values)}
         return files.zipped(members | {"archive/data/0": files.opaque(number, size)})
-    if mentioned:
-        return "\n".join(mentioned).encode()
-    return (b"%d " % number * size)[:size]
+    return "\n".join(mentioned).encode() or (b"%d " % number * size)[:size]

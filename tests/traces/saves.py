@@ -6,11 +6,13 @@ from itertools import pairwise
 from tests.trainers.disk import Disk
 from tests.trainers.script import SaveRecord
 
-_LOGS = ("*.log", "*log.txt", "*events.out.tfevents.*", "wandb/*", "*metrics.csv", "history.csv")
+PAUSE = 0.6
+"""In the recordings, an epoch takes longer than this."""
+LOGS = ("*.log", "*log.txt", "*events.out.tfevents*", "wandb/*", "*metrics.csv", "history.csv", "*.tmp")
 
 
-def mark(script, trainer, disk=None):
-    """Fill in `script.saves`. One is whole when each of `trainer.saves` has been written again."""
+def mark(script, habit, disk=None):
+    """Fill in `script.saves`. One is whole when each of `habit.saves` has been written again."""
     operations, written, needed, wholes = script.operations, set(), {}, []
     disk = disk or Disk()
     for index, (_, call, arguments) in enumerate(operations):
@@ -18,9 +20,9 @@ def mark(script, trainer, disk=None):
         path = arguments[1] if call in ("rename", "link") else arguments[0]
         written.add(path)
         if call in ("close", "rename", "link") and path in disk.inodes:
-            for glob in (glob for glob in trainer.saves if fnmatchcase(path, glob)):
+            for glob in (glob for glob in habit.saves if fnmatchcase(path, glob)):
                 needed[glob] = path, disk.inodes[path].data
-        if len(needed) == len(trainer.saves) > 0:
+        if len(needed) == len(habit.saves) > 0:
             script.saves.append(SaveRecord(dict(needed.values()), ended=len(operations)))
             needed = {}
             wholes.append(index)
@@ -31,15 +33,22 @@ def mark(script, trainer, disk=None):
         script.saves[-1].ended = began
         script.saves.append(SaveRecord({"": b""}, began=began, ended=len(operations) + 1))
     paths = written | disk.inodes.keys()
-    script.restless = {path for path in paths if _matches(path, trainer.restless)}
+    script.restless = {path for path in paths if matches(path, habit.restless)}
     for save in script.saves[:1]:
-        save.own = {path for path in paths if _matches(path, (*_LOGS, *trainer.replaced))}
+        gaps = (i for i in range(1, wholes[0]) if _pause(operations, i) > PAUSE)
+        save.began = max(gaps, default=0)
+        save.own = {path for path in paths if matches(path, (*LOGS, *habit.replaced))}
+        save.own -= {path for path in paths if matches(path, habit.best)}
     return script
 
 
 def _after_longest_pause(operations, start, end):
-    return max(range(start + 1, end + 1), key=lambda i: operations[i].time - operations[i - 1].time)
+    return max(range(start + 1, end + 1), key=lambda index: _pause(operations, index))
 
 
-def _matches(path, globs):
+def _pause(operations, index):
+    return operations[index].time - operations[index - 1].time
+
+
+def matches(path, globs):
     return any(fnmatchcase(path, glob) for glob in globs)

@@ -19,7 +19,7 @@ TEMPORARY = (
     *("tmp[-_.]*[0-9]", "tmp[-_.]*.pt", "*_tmp.pt", "tmp" + "[a-z0-9_]" * 8, ".tmp[-_.]*"),
     *("*.partial", "*.part", "tmp.p*", "temp.p*"),
 )
-EVENTS = ("events.out.tfevents.*",)
+EVENTS = ("events.out.tfevents*",)
 LOGS = (
     *EVENTS,
     *("*.log", "log.txt", "logs.txt", "*[-_]log.txt", "log.jsonl", "*[-_]log.jsonl", "nohup.out"),
@@ -62,7 +62,7 @@ _OUTPUT = re.compile(
 )
 _WEAK_OUTPUT = re.compile(
     r"(?<![a-z])(eval(uation)?s?|results?|outputs?|metrics|scores|losses|returns|rewards|stats"
-    r"|history|embeddings?|latents|dataset|tokens|labels|chunk)(?![a-z])"
+    r"|history(?!\.json$)|embeddings?|latents|dataset|tokens|labels|chunk)(?![a-z])"
 )
 
 

@@ -11,7 +11,7 @@ from piton_sidecar.layouts import logged, markers, names, replay
 from piton_sidecar.layouts.boundaries import Boundaries
 from piton_sidecar.layouts.candidates import Candidate, Directory, TrainerState
 from piton_sidecar.layouts.history import History, SavePattern
-from piton_sidecar.layouts.judge import Judge
+from piton_sidecar.layouts.judge import SETTLE_SECONDS, Judge
 from piton_sidecar.layouts.labels import Labeller, Rank, Use
 from piton_sidecar.layouts.members import Members
 from piton_sidecar.layouts.patterns import pattern_of
@@ -233,6 +233,8 @@ class SaveTracker:
         last = self.boundaries.last
         if last and self.boundaries.can_open(write):
             self._release_open_files(last, write)
+            if write.label.series in last.parts and write.at - last.ended > SETTLE_SECONDS:
+                self._release_open_logs(last)
             if last.vanished and write.label.series in last.parts:
                 self.scratch.settle(last, self.now, ended=True)
                 if self.scratch.takes(write):
@@ -275,6 +277,16 @@ class SaveTracker:
                         self.held_open.add(path)
         if not last.parts and last is not self.head:
             self.withdraw(last)
+
+    def _release_open_logs(self, last: Save) -> None:
+        """A light file that was begun before a save and is open long after it is a log."""
+        for part in list(last.leading.values()):
+            for path in part.files.keys() - part.whole.keys():
+                stat = self.directory.tree.get(path)
+                is_light = stat and stat.size and not names.is_state(path, stat)
+                if is_light and self.directory.contents(path).flaw == OPEN:
+                    last.remove(path)
+                    self.held_open.add(path)
 
     def _close(self, save: Save, successor: Save, *, learns: bool) -> None:
         for part in successor.parts.values():
@@ -433,6 +445,8 @@ class SaveTracker:
             self._inspect(part)
         if last and self.trainer in ("running", "succeeded"):
             succeeded = self.trainer == "succeeded"
+            if self.now - last.touched_at > SETTLE_SECONDS:
+                self._release_open_logs(last)
             if wait := self.scratch.settle(last, self.now, ended=succeeded):
                 self._scratch_due = self.now + wait
             if succeeded and last.rewrites and not last.state() and last.rewrites.state():

@@ -13,16 +13,16 @@ ConfigStore.instance().store("train", {"ckpt_path": None})
 @hydra.main(version_base="1.3", config_name="train")
 def main(config):
     folder = HydraConfig.get().runtime.output_dir
-    saver = lightning.callbacks.ModelCheckpoint(
+    best = lightning.callbacks.ModelCheckpoint(
         f"{folder}/checkpoints",
         "epoch_{epoch:03d}",
         monitor="val/score",
         mode="max",
-        save_last=True,
         auto_insert_metric_name=False,
     )
+    last = lightning.callbacks.ModelCheckpoint(f"{folder}/checkpoints", "last")
     logger = lightning.loggers.CSVLogger(folder, name="csv")
-    trainer = lightning.Trainer(max_epochs=progress.EPOCHS, callbacks=[saver], logger=logger)
+    trainer = lightning.Trainer(max_epochs=progress.EPOCHS, callbacks=[best, last], logger=logger)
     trainer.fit(Classifier(), ckpt_path=config.ckpt_path)
 
 

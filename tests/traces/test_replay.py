@@ -1,0 +1,109 @@
+"""Real trainers' recorded operations, with a kill after each. No framework is needed."""
+
+from pathlib import Path
+
+import pytest
+
+from tests.layouts.files import torch
+from tests.traces import replay, saves
+from tests.traces.habits import HABITS
+from tests.trainers.disk import Disk, Watcher
+from tests.trainers.oracle import Oracle
+from tests.trainers.rig import Sidecar, in_memory
+from tests.trainers.script import SaveRecord, Script
+
+RECORDED = Path(__file__).with_name("recorded")
+LONG_PAUSE = 60
+"""Real epochs are longer than the recorded ones, and each save must then be stored by itself."""
+
+
+@pytest.fixture(autouse=True)
+def _in_memory():
+    with in_memory():
+        yield
+
+
+def slowed(lines):
+    found, delay, before = [], 0, 0
+    for time, *rest in lines:
+        delay += LONG_PAUSE * (time - before > saves.PAUSE and time > 0)
+        found.append((time + delay, *rest))
+        before = time
+    return found
+
+
+def start(lines, habit, **settings):
+    """A sidecar that has restored what the recording found, and the trainer's operations."""
+    bucket, found = None, [line for line in lines if line[0] < 0]
+    if found:
+        earlier = replay.script_of(found, start=-found[0][0], salt=len(lines))
+        bucket = Sidecar().run(earlier.operations, "succeeded").bucket
+    sidecar = Sidecar(bucket, **settings)
+    script = replay.script_of(lines[len(found) :], start=sidecar.disk.now)
+    disk = Disk()
+    for _, call, arguments in earlier.operations if found else ():
+        getattr(disk, call)(*arguments)
+    saves.mark(script, habit, disk)
+    return sidecar, script, Oracle(sidecar, script)
+
+
+def without_order(tree):
+    """Events tell no order in a folder that is not watched yet, and mtimes are coarse."""
+
+    def unordered(watcher, **options):
+        found = tree(watcher, **options)
+        watcher.order = {}
+        return found
+
+    return unordered
+
+
+@pytest.mark.parametrize("manner", ["as recorded", "long epochs", "no order"])
+@pytest.mark.parametrize("recording", [0, 1], ids=["first start", "resumed"])
+@pytest.mark.parametrize("name", HABITS)
+def test_a_kill_of_the_machine_after_any_operation_leaves_a_whole_save(
+    name, recording, manner, monkeypatch
+):
+    if manner == "no order":
+        monkeypatch.setattr(Watcher, "tree", without_order(Watcher.tree))
+    lines = replay.read(RECORDED / f"{name}.jsonl")[recording]
+    lines = lines if manner == "as recorded" else slowed(lines)
+    sidecar, script, oracle = start(lines, HABITS[name], keep={"last": 1})
+    replaced = HABITS[name].replaced
+    assert len(script.saves) >= 2
+    sidecar.run(script.operations, "succeeded" if recording else None, rest=10)
+    if recording:
+        oracle.check_clean_exit()
+    assert oracle.newest >= len(script.saves) - 2
+    removed = [line for line in lines if line[1] == "remove" and saves.matches(line[2], replaced)]
+    if HABITS[name].rotates and removed and not recording:
+        left = sidecar.disk.contents().keys() - sidecar.restored().keys()
+        assert not [path for path in left if saves.matches(path, replaced)]
+
+
+@pytest.mark.parametrize("name", HABITS)
+def test_a_kill_of_the_trainer_after_any_operation_leaves_a_whole_save(name):
+    lines = replay.read(RECORDED / f"{name}.jsonl")[0]
+    for count in range(1, len(replay.script_of(lines).operations) + 1):
+        sidecar, script, oracle = start(lines, HABITS[name])
+        sidecar.run(script.operations[:count], "gone")
+        oracle.check()
+        assert oracle.newest >= sum(save.ended <= count for save in script.saves) - 2
+
+
+@pytest.mark.parametrize("pattern", range(16))
+def test_a_small_file_stays_with_its_dated_folder_whichever_way_a_tie_falls(pattern):
+    """SpeechBrain writes CKPT.yaml within one tick of the weights, and cannot resume without it."""
+    script = Script()
+    for number in range(4):
+        folder = f"save/CKPT+2026-03-05+10-2{number}-00+00"
+        needed = {f"{folder}/CKPT.yaml": b"%d" % number, f"{folder}/model.ckpt": torch(number)}
+        script.wait(LONG_PAUSE)
+        began = len(script.operations)
+        for path in sorted(needed, reverse=bool(pattern >> number & 1)):
+            script.write(path, needed[path], seconds=0)
+        script.saves.append(SaveRecord(needed, set(needed), began, len(script.operations)))
+    sidecar = Sidecar()
+    oracle = Oracle(sidecar, script)
+    sidecar.run(script.operations, rest=10)
+    assert oracle.newest == 3

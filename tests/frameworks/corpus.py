@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass, field
 
-EPOCHS = 8
-
 
 @dataclass(frozen=True)
 class Upstream:
@@ -18,6 +16,7 @@ class Trainer:
     """A script is one of scripts/, unless it is upstream's."""
     resume_args: str = ""
     checkpoints: str = "out"
+    hook: bool = False
     restored: tuple[str, ...] = ()
     """Globs for what must be back when it resumes: its best model and its trackers' files."""
     has_step: bool = True
@@ -88,6 +87,9 @@ TRAINERS = {
         checkpoints="lightning_logs",
         restored=("version_0/config.yaml",),
         metric="val/score",
+    ),
+    "lightning-hook": Trainer(
+        "python train_lightning.py", checkpoints="lightning_logs", hook=True, metric="val/score"
     ),
     "hydra": Trainer(
         "python train_hydra.py",

@@ -19,7 +19,8 @@ import pytest
 
 from piton_sidecar.trace import Recorder
 from tests.frameworks import upstream
-from tests.frameworks.corpus import EPOCHS, TRAINERS
+from tests.frameworks.corpus import TRAINERS
+from tests.frameworks.scripts.progress import EPOCHS, score
 from tests.support import ROOT
 from tests.support.wait import until
 
@@ -55,6 +56,7 @@ class Job:
             subprocess.run(_words(command), cwd=folder, env=self.environment, check=True)
         options = ["--store", self.store, "--checkpoints", trainer.checkpoints, "--lease", "2"]
         options += [f"--resume-args={trainer.resume_args}"] if trainer.resume_args else []
+        options += ["--hook"] if trainer.hook else []
         self.command = [*PITON, "run", *options, "--", *_words(trainer.command)]
 
     @contextmanager
@@ -148,6 +150,10 @@ def test_the_same_command_resumes_from_the_newest_save(tmp_path, name):
     assert job.epochs()[0] in (killed_in - 1, killed_in, killed_in + 1), job.log.read_text()
     assert job.epochs()[-1] >= EPOCHS - 1
     assert not missing
-    assert not [each for each in before + job.listed() if each.get("healthy") is False]
+    after = job.listed()
+    assert not [each for each in before + after if each.get("healthy") is False]
     assert (before[-1].get("step") is not None) >= trainer.has_step, before
     assert trainer.metric in (None, *before[-1]["metrics"]), before
+    if trainer.metric == "val/score":
+        found = [listed[-1]["metrics"]["val/score"] for listed in (before, after)]
+        assert found == pytest.approx([score(job.epochs()[0] - 1), score(EPOCHS - 1)], rel=0.01)

@@ -27,7 +27,7 @@ def _trainer(weights):
 HABITS = {
     "nanogpt": Habit(("ckpt.pt",)),
     "timm": Habit(("*/last.pth.tar",), replaced=("*/checkpoint-*",), rotates=True),
-    "ultralytics": Habit(("*/last.pt",)),
+    "ultralytics": Habit(("*/last.pt",), restless=("*/results.csv",)),
     "trl": _trainer("adapter_model.safetensors"),
     "sentence-transformers": _trainer("model.safetensors"),
     "lightning": Habit(("*.ckpt",), replaced=("version_0/checkpoints/*",)),

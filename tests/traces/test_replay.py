@@ -1,5 +1,6 @@
 """Real trainers' recorded operations, with a kill after each. No framework is needed."""
 
+import random
 from pathlib import Path
 
 import pytest
@@ -81,14 +82,36 @@ def test_a_kill_of_the_machine_after_any_operation_leaves_a_whole_save(
         assert not [path for path in left if saves.matches(path, replaced)]
 
 
+@pytest.mark.parametrize("cuts", [10, pytest.param(10_000, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", HABITS)
-def test_a_kill_of_the_trainer_after_any_operation_leaves_a_whole_save(name):
+def test_a_kill_of_the_trainer_alone_leaves_a_whole_save(name, cuts):
+    """The last flush meets what the trainer left, so each cut needs a replay of its own."""
     lines = replay.read(RECORDED / f"{name}.jsonl")[0]
-    for count in range(1, len(replay.script_of(lines).operations) + 1):
+    counts = range(1, len(replay.script_of(lines).operations) + 1)
+    for count in random.Random(name).sample(counts, min(cuts, len(counts))):
         sidecar, script, oracle = start(lines, HABITS[name])
         sidecar.run(script.operations[:count], "gone")
         oracle.check()
-        assert oracle.newest >= sum(save.ended <= count for save in script.saves) - 2
+        ended = sum(save.ended <= count for save in script.saves)
+        assert oracle.newest >= ended - 2, f"after {count} operations"
+
+
+def test_optunas_database_is_stored_soon_after_each_trial_and_without_its_journal():
+    script = replay.script_of(slowed(replay.read(RECORDED / "optuna.jsonl")[0]))
+    sidecar, checked, previous = Sidecar(), [], [0.0, None]
+
+    def check():
+        time, database = previous
+        restored = sidecar.restored(any_files=True) or {}
+        assert restored.keys() <= {"study.db"}
+        if database and sidecar.disk.now - time > LONG_PAUSE:
+            checked.append(restored.get("study.db") == database)
+        previous[:] = sidecar.disk.now, sidecar.disk.contents().get("study.db")
+
+    sidecar.after_operation = check
+    sidecar.run(script.operations)
+    assert len(checked) >= 4
+    assert all(checked)
 
 
 @pytest.mark.parametrize("pattern", range(16))

@@ -93,7 +93,7 @@ TRAINERS = {
     ),
     "hydra": Trainer(
         "python train_hydra.py",
-        "ckpt_path={path}/last.ckpt",
+        "ckpt_path={path}",
         checkpoints="outputs",
         restored=("*/*/checkpoints/epoch_001.ckpt", "*/*/.hydra/config.yaml"),
         metric="val/score",

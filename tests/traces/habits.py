@@ -18,7 +18,9 @@ class Habit(NamedTuple):
 
 def _trainer(weights):
     return Habit(
-        tuple(f"checkpoint-*[0-9]/{name}" for name in (weights, "optimizer.pt", "trainer_state.json")),
+        tuple(
+            f"checkpoint-*[0-9]/{name}" for name in (weights, "optimizer.pt", "trainer_state.json")
+        ),
         replaced=("checkpoint-*",),
         best=("checkpoint-4/*",),
     )
@@ -31,9 +33,14 @@ HABITS = {
     "trl": _trainer("adapter_model.safetensors"),
     "sentence-transformers": _trainer("model.safetensors"),
     "lightning": Habit(("*.ckpt",), replaced=("version_0/checkpoints/*",)),
-    "hydra": Habit(("*/last.ckpt",)),
+    "hydra": Habit(("*.ckpt",), replaced=("*/epoch_*",), best=("*/epoch_001.ckpt",)),
     "ignite": Habit(("checkpoint_*.pt",), replaced=("checkpoint_*",), rotates=True),
-    "mmengine": Habit(("epoch_*.pth", "last_checkpoint"), replaced=("epoch_*",), rotates=True, restless=("*/vis_data/*",)),
+    "mmengine": Habit(
+        ("epoch_*.pth", "last_checkpoint"),
+        replaced=("epoch_*",),
+        rotates=True,
+        restless=("*/vis_data/*",),
+    ),
     "speechbrain": Habit(
         tuple(f"*/{name}.ckpt" for name in ("model", "counter", "optimizer", "brain")),
         replaced=("*/CKPT+*",),

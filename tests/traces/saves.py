@@ -8,7 +8,15 @@ from tests.trainers.script import SaveRecord
 
 PAUSE = 0.6
 """In the recordings, an epoch takes longer than this."""
-LOGS = ("*.log", "*log.txt", "*events.out.tfevents*", "wandb/*", "*metrics.csv", "history.csv", "*.tmp")
+LOGS = (
+    "*.log",
+    "*log.txt",
+    "*events.out.tfevents*",
+    "wandb/*",
+    "*metrics.csv",
+    "history.csv",
+    "*.tmp",
+)
 
 
 def mark(script, habit, disk=None):

@@ -14,6 +14,7 @@ from piton_sidecar.layouts.history import History, SavePattern
 from piton_sidecar.layouts.judge import SETTLE_SECONDS, Judge
 from piton_sidecar.layouts.labels import Labeller, Rank, Use
 from piton_sidecar.layouts.members import Members
+from piton_sidecar.layouts.open_logs import OpenLogs
 from piton_sidecar.layouts.patterns import pattern_of
 from piton_sidecar.layouts.saves import Deletion, Part, Save, Write
 from piton_sidecar.layouts.scratch import Scratch
@@ -57,6 +58,7 @@ class SaveTracker:
         self.trainer: TrainerState = "running"
         self.now = 0.0
         self._verdicts = Verdicts(self.members, self.scratch, self.saves, self.unstored["log"])
+        self._open_logs = OpenLogs()
         self._numbers, self._looks = itertools.count(1), 0
         self._unjudged: set[Save] = set()
         self._temporary_at = self._scratch_due = 0.0
@@ -120,6 +122,7 @@ class SaveTracker:
         if not (trainer == self.trainer == "gone"):  # The silence of a dead trainer is no rest.
             self.now = now
         self.directory, self.trainer = self._at(tree), trainer
+        self._open_logs.forget_closed(self.directory)
         by_inode = {stat.inode: stat for stat in changed.values() if stat.kind == "file"}
         for path in removed:
             renamed = by_inode.get(old[path].inode)
@@ -227,6 +230,7 @@ class SaveTracker:
         if path in self.held_open and self.directory.contents(path).flaw == OPEN:
             return
         self.held_open.discard(path)
+        self._open_logs.note(write, self.directory)
         if self.scratch.takes(write):
             self._unjudged.update(self.saves[-1:])
             return
@@ -279,14 +283,12 @@ class SaveTracker:
             self.withdraw(last)
 
     def _release_open_logs(self, last: Save) -> None:
-        """A light file that was begun before a save and is open long after it is a log."""
-        for part in list(last.leading.values()):
-            for path in part.files.keys() - part.whole.keys():
-                stat = self.directory.tree.get(path)
-                is_light = stat and stat.size and not names.is_state(path, stat)
-                if is_light and self.directory.contents(path).flaw == OPEN:
-                    last.remove(path)
-                    self.held_open.add(path)
+        for write in self._open_logs.open_before(last):
+            last.frequent.add(write.label.series)
+            last.remove(write.path)
+            self.boundaries.forget(write.path, write.label.series)
+            self.held_open.add(write.path)
+            self._unjudged.add(last)
 
     def _close(self, save: Save, successor: Save, *, learns: bool) -> None:
         for part in successor.parts.values():
@@ -445,8 +447,10 @@ class SaveTracker:
             self._inspect(part)
         if last and self.trainer in ("running", "succeeded"):
             succeeded = self.trainer == "succeeded"
-            if self.now - last.touched_at > SETTLE_SECONDS:
+            if self.now >= last.touched_at + SETTLE_SECONDS:
                 self._release_open_logs(last)
+            elif self._open_logs.open_before(last):
+                self._scratch_due = last.touched_at + SETTLE_SECONDS
             if wait := self.scratch.settle(last, self.now, ended=succeeded):
                 self._scratch_due = self.now + wait
             if succeeded and last.rewrites and not last.state() and last.rewrites.state():

@@ -162,8 +162,9 @@ class Judge:
                 continue
             part = save.parts.get(series) or save.trailing.get(series)
             leading = save.leading.get(series)
-            if not part and leading and (not trails or save.has_root(leading.label.root)):
-                part = leading
+            if leading and not part:
+                again = leading.ended > save.ended  # It was written before and after the weights.
+                part = leading if not trails or again or save.has_root(leading.label.root) else None
             # mmengine saves the same name again at once, when it has found a new best.
             if not part and trails and save.rewrites and save.began - save.after < SETTLE_SECONDS:
                 part = save.rewrites.trailing.get(series)

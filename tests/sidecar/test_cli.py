@@ -187,6 +187,8 @@ def test_ctrl_c_leaves_nothing_half_done(pushed, s3_url, proxy, out, command, mo
     hung = proxy.hang(key="optimizer.pt")
     with subprocess.Popen([*PITON, command, *arguments], stderr=subprocess.PIPE) as process:
         until(lambda: hung.hits)
+        # A write that is in flight may land after the clean-up. The next writer deletes it.
+        until(lambda: command == "pull" or len(keys(s3_url, "checkpoints/")) >= 4)
         process.send_signal(signal.SIGINT)
         assert b"Traceback" not in process.communicate()[1]
     assert process.returncode == 130
@@ -317,7 +319,11 @@ def test_every_command_has_help_with_an_example():
 
 @pytest.mark.parametrize(
     ("words", "offered"),
-    [(["r"], ["restore", "rollback"]), (["ls", "gpt", "--na"], ["--namespace"]), (["ls", ""], [])],
+    [
+        (["r"], ["report", "restore", "rollback", "rm"]),
+        (["ls", "gpt", "--na"], ["--namespace"]),
+        (["ls", ""], []),
+    ],
 )
 def test_kubectl_completes_the_plugins_words(words, offered):
     command = [tool("kubectl"), "__complete", "piton", *words]

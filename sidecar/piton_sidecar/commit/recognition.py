@@ -69,6 +69,8 @@ def _index(
 ) -> None:
     for file in files:
         stat = tree.get(file.path)
+        if stat and _is_same_link(stat, file):
+            directory.index.add(stat, file)
         if not (stat and file.content and stat.kind == "file" and stat.size == file.size):
             continue
         if by_content is None:
@@ -80,6 +82,12 @@ def _index(
             directory.index.add(stat, file)
 
 
+def _is_same_link(stat: FileStat, file: FileRecord) -> bool:
+    """An absolute target is stored as a relative one, and then only the time shows it."""
+    same = stat.mtime_ns == file.mtime_ns or stat.target == file.target
+    return same and stat.kind == "link" == file.kind
+
+
 def _as_on_disk(directory: WatchedDirectory, tree: Tree, listing: Listing) -> Tree:
     """The newest checkpoint's own files. One that is not here gets a version that no file has."""
     found = {}
@@ -87,12 +95,7 @@ def _as_on_disk(directory: WatchedDirectory, tree: Tree, listing: Listing) -> Tr
         stat = tree.get(path)
         if file.kind == "dir" or file.node:
             continue
-        same_link = (
-            stat
-            and stat.kind == "link" == file.kind
-            and (stat.mtime_ns == file.mtime_ns or stat.target == file.target)
-        )
-        if stat and (same_link or directory.index.has(path, stat)):
+        if stat and directory.index.has(path, stat):
             found[path] = stat
         else:
             absent = FileStat(file.kind, file.size, file.mtime_ns, file.mode)

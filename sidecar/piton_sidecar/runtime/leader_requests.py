@@ -32,6 +32,7 @@ log = logging.getLogger("piton")
 
 PATIENCE_SECONDS = 900.0
 """Then a trainer that does not listen, or does not save, gets a warning."""
+ENDED = "the training ended before it saved"
 NO_LISTENER = (
     "it saves without Hugging Face's Trainer or Lightning under the hook, and does not call "
     "piton.should_save(); add that call to its loop"
@@ -87,7 +88,7 @@ class LeaderRequests(SaveRequests):
         reports, request = read_reports(self.config.state_dir), self._open
         self._note_time(reports)
         if request and (final or not (reports.listens or reports.has_served(request.id))):
-            request.answer = request.answer or Answer(problem="the training ended before it saved")
+            request.answer = request.answer or Answer(problem=ENDED)
         if request and request.answer:
             self._close(request, request.answer)
         if final or self.notice.released:
@@ -150,7 +151,7 @@ class LeaderRequests(SaveRequests):
         if request.askers:
             self.messages.delete(f"{ASKS}/{asker}" for asker in request.askers)
         self._open, self._saved_at = None, time.monotonic()
-        if self.control.trainer != "succeeded":
+        if answer.problem != ENDED or request.id == STOP:
             problem = answer.problem and f"the requested save is not stored: {answer.problem}"
             self.control.status.warn("SaveFailed", problem)
         if request.id == STOP:

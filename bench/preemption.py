@@ -27,7 +27,7 @@ from tests.support.runs import PITON, newest_entry
 from tests.support.servers import Minio, free_port
 from tests.support.wait import until
 
-GRACE, SAVE_STEPS, STEP_SECONDS = 15, 40, 0.05
+GRACE, SAVE_STEPS, STEP_SECONDS = 15, 20, 0.05
 WARM = Path(__file__).with_name("_warm_trainer.py")
 MODES = {
     "hook": (["--hook"], []),
@@ -99,8 +99,9 @@ def stored_step(url):
 def stop_once(jobs, url, chance):
     """The steps that must be done again, and the seconds until a later step than the notice's was
     stored, if one was."""
-    jobs[0].trains(1)
-    time.sleep(chance.uniform(0, 1.5 * SAVE_STEPS * STEP_SECONDS))
+    # By steps, so that a slow machine too reaches the periodic saves.
+    jobs[0].trains(1).trains(chance.randint(1, 2 * SAVE_STEPS))
+    time.sleep(chance.uniform(0, 2 * STEP_SECONDS))
     at_step, noticed, seconds = jobs[0].steps[-1], time.time(), None
     chance.choice(jobs).signal(signal.SIGTERM)
     with suppress(AssertionError):

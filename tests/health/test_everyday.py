@@ -50,6 +50,7 @@ def test_runs_are_listed_and_rm_deletes_exactly_one(pushed, s3_url):
     assert set(keys(s3_url)) == before - {f"run-1/{key}" for key in contents(pushed)}
 
 
+@pytest.mark.slow
 def test_hints_lead_to_runs_and_to_keep(pushed):
     assert f"`piton runs {pushed.parent}`" in piton("ls", pushed.parent).stderr
     assert piton("runs", pushed.parent).stdout.splitlines()[1].split()[:4] == [
@@ -58,6 +59,7 @@ def test_hints_lead_to_runs_and_to_keep(pushed):
     assert "--keep-last" in piton("status", pushed).stdout
 
 
+@pytest.mark.slow
 def test_a_run_that_is_held_is_not_deleted_and_needs_no_hint_with_keep(pushed, launch, url):
     copy(pushed, url)
     launch(url, None, "--keep-last", 5, lease=6).started()

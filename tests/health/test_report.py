@@ -12,8 +12,9 @@ from piton.run.entry import Attempt
 from piton.run.writer import last_beat
 from piton.store import open_store
 from piton_sidecar.cli.report import timeline
-from tests.health.saves import save, train
+from tests.health.saves import train
 from tests.health.test_judging import checkpoint
+from tests.support import ROOT
 from tests.support.runs import newest_entry, piton
 from tests.support.wait import until
 
@@ -107,8 +108,8 @@ def test_each_ending_is_told_and_a_vanished_node_counts_to_its_last_heartbeat(la
     assert "Estimate:" in text
 
 
-def test_a_run_that_was_only_pushed_has_no_history(url, out):
-    save(out, 1)
-    piton("push", out, url)
+def test_a_run_of_the_first_release_has_no_history_and_no_health():
+    url = ROOT / "tests/run/format-1"
     report = json.loads(piton("report", url, "--json").stdout)
     assert (report["attempts"], report["lostSeconds"]) == ([], 0)
+    assert {each.healthy for each in newest_entry(url).checkpoints} == {None}

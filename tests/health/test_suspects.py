@@ -56,6 +56,7 @@ def test_the_one_before_is_tried_on_the_same_disk_and_the_run_goes_on_from_it(la
     assert sorted(stored(url)) == ["checkpoint-1", "checkpoint-2", "checkpoint-3"]
 
 
+@pytest.mark.slow
 def test_a_suspect_outlives_retention_and_is_cleared_as_soon_as_the_other_fails(launch, url, out):
     for step in (1, 2):
         save(out, step)

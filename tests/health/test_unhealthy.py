@@ -4,6 +4,7 @@ import json
 from math import inf, nan
 
 import numpy as np
+import pytest
 from safetensors.numpy import save as safetensors
 
 from tests.health.saves import listed, save, train
@@ -30,6 +31,7 @@ def test_the_run_falls_back_once_and_then_stops_until_a_rollback(launch, url, ou
     assert launch(url).started().resume["step"] == 2
 
 
+@pytest.mark.slow
 def test_warn_marks_and_keeps_but_resumes_from_the_newest(launch, url):
     flags = ("--keep-last", 1, "--on-unhealthy", "Warn")
     train(launch(url, None, *flags).started(), [1], [2, 3]).exit().ends()
@@ -39,6 +41,7 @@ def test_warn_marks_and_keeps_but_resumes_from_the_newest(launch, url):
     assert "checkpoint-3 is unhealthy" in run.log
 
 
+@pytest.mark.slow
 def test_a_push_is_judged_and_readers_get_the_healthy_one(s3_url, out, tmp_path):
     for step, value in enumerate([1.0, 1.0, inf, inf], 1):
         save(out, step, value, loss=1 / step, causal=np.array([0, -inf], "f4"))
@@ -54,6 +57,7 @@ def test_a_push_is_judged_and_readers_get_the_healthy_one(s3_url, out, tmp_path)
     assert json.loads(seen.stdout)["global_step"] == 2
 
 
+@pytest.mark.slow
 def test_a_file_that_was_sent_before_its_save_was_complete_is_judged_too(launch, url, out):
     run = launch(url, out, "--marker", "DONE").started()
     write(out / "step_1", {"model.safetensors": safetensors({"w": np.full(1 << 19, nan, "f4")})})

@@ -1,11 +1,14 @@
 """`piton rm`."""
 
+import os
 import sys
+from contextlib import suppress
 
 import click
 
 from piton.errors import ConfigError
 from piton.run import removal
+from piton.store import DirectoryStore
 from piton_sidecar.cli import options, output
 from piton_sidecar.cli.client import RunClient
 from piton_sidecar.foreign import is_ours
@@ -41,6 +44,9 @@ def command(url: str, yes: bool, allow_unfenced: bool | None) -> None:
         raise
     lease.stop_beating()
     retry("store", lambda: removal.remove_journal(lease.writer))
+    if isinstance(store, DirectoryStore):
+        with suppress(OSError):  # It stays if it holds other files.
+            os.rmdir(store.url)
     output.echo(f"deleted {store.url} ({output.size(size)})")
     if foreign:
         output.note(f"left what is no part of the run, such as {store.url}/{foreign}")

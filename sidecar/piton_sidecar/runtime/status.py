@@ -113,4 +113,4 @@ class StatusReporter:
         with self._lock:
             old, notices[topic] = notices.get(topic), new
         if new != old:
-            log.warning("%s", new.message)
+            log.warning("%s (%s)", new.message, new.reason)

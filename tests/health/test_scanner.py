@@ -102,6 +102,7 @@ def test_a_lone_array_has_the_same_name_in_each_save(tmp_path):
         assert scan(tmp_path / f"params_{step}.npy") == Findings(1, (), ("params",))
 
 
+@pytest.mark.slow
 def test_a_shard_of_dcp_gets_its_names_from_the_metadata(tmp_path):
     from torch.distributed import checkpoint
 

@@ -154,6 +154,8 @@ def test_the_same_command_resumes_from_the_newest_save(tmp_path, name):
     assert not [each for each in before + after if each.get("healthy") is False]
     assert (before[-1].get("step") is not None) >= trainer.has_step, before
     assert trainer.metric in (None, *before[-1]["metrics"]), before
+    # Ultralytics ends by saving once more, with no optimizer and no epoch.
+    assert trainer.metric in (None, *after[-1]["metrics"], *after[-2:][0]["metrics"]), after
     if trainer.metric == "val/score":
         found = [listed[-1]["metrics"]["val/score"] for listed in (before, after)]
         assert found == pytest.approx([score(job.epochs()[0] - 1), score(EPOCHS - 1)], rel=0.01)

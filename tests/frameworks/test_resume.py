@@ -101,6 +101,7 @@ def assert_survives(job, kills):
         starts.append(min(job.said("step"), default=STEPS))
     finally:
         job.kill()
+    assert not [each.defect for each in job.stored() if each.healthy is False]
     assert starts == sorted(starts)
     assert starts[0] == 0 < starts[1]
 

@@ -31,6 +31,10 @@ def record(time, step=0, tag=None, value=0.0):
     data = b"\x09" + struct.pack("<d", START + time) + bytes([0x10, step & 127 | 128, step >> 7])
     if tag:
         data += field(5, field(1, field(1, tag.encode()) + b"\x15" + struct.pack("<f", value)))
+    return framed(data)
+
+
+def framed(data):
     length = struct.pack("<Q", len(data))
     return b"".join(each + struct.pack("<I", events._masked_crc(each)) for each in (length, data))
 
@@ -197,3 +201,31 @@ def test_metrics_that_are_flushed_after_the_commit_are_added_to_it(late):
     with in_memory():
         stored = Sidecar().run(script.operations, rest=100).writer.entry.checkpoints
     assert [each.metrics for each in stored] == [{"loss": 0.25}, {"loss": 0.5}, {"loss": 0.75}]
+
+
+@pytest.mark.parametrize(
+    "tensor",
+    [
+        b"\x08\x01" + field(4, struct.pack("<f", 0.5)),
+        b"\x08\x01" + field(5, struct.pack("<f", 0.5)),
+        b"\x08\x02" + field(6, struct.pack("<d", 0.5)),
+    ],
+    ids=["TensorFlow 2", "torch's new style", "double"],
+)
+def test_a_scalar_may_be_a_tensor_and_a_histogram_is_none(tensor):
+    histogram = b"\x08\x02" + field(4, bytes(48))
+    values = [
+        field(1, field(1, tag) + field(8, t)) for tag, t in [(b"a", tensor), (b"b", histogram)]
+    ]
+    assert events.read(framed(field(5, b"".join(values)))).scalars == {"a": [(0, 0, 0.5)]}
+
+
+def test_a_record_of_any_bytes_is_read_or_refused():
+    chance, refused = random.Random(0), 0
+    for _ in range(2000):
+        data = bytes(chance.choices(b"\0\1\2\4\x08\x09\x0a\x10\x15\x22\x2a\x42\xff", k=9))
+        try:
+            events.read(framed(chance.choice([data, field(5, field(1, data))])))
+        except ValueError:
+            refused += 1
+    assert 0 < refused < 2000

@@ -368,7 +368,7 @@ class Boundaries:
         if series in last.parts or series in self.between or len(last.trailing) >= MAX_SERIES:
             return False
         if label.root and label.strength >= Strength.DATE:
-            numbered = [p.label for p in last.parts.values() if p.label.family == label.family]
+            numbered = [p.label for p in last.parts.values() if label.is_named_after(p.label)]
             if numbered and all(each.identity != label.identity for each in numbered):
                 return False
         role, gap = self._history.role(series), write.at - last.ended

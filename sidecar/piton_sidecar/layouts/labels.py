@@ -50,6 +50,10 @@ class Label(NamedTuple):
     def strength(self) -> Strength:
         return self.counter.strength
 
+    def is_named_after(self, other: "Label") -> bool:
+        """Whether it is of the other's family, perhaps with a suffix, as model_3.pt.new is."""
+        return self.family == other.family or self.family.startswith(f"{other.family}.")
+
 
 @dataclass(frozen=True)
 class Labeller:

@@ -99,10 +99,8 @@ class SnapshotBuilder:
         if save and save.parts and tracker.trainer not in ("succeeded", "unwatched"):
             for series, part in tracker.boundaries.between.items():
                 if part.label.root:
-                    families = {each.label.family for each in save.parts.values()}
-                    leads = (
-                        tracker.history.role(series) in ("leading", "part")
-                        or part.label.family in families
+                    leads = tracker.history.role(series) in ("leading", "part") or any(
+                        part.label.is_named_after(each.label) for each in save.parts.values()
                     )
                 else:
                     leads = not tracker.boundaries.is_frequent(series)

@@ -202,9 +202,10 @@ def test_a_commit_is_rolled_back_before_its_volume_has_heard_of_it(play):
     assert play(script, nodes=1)["starts after a rollback"]
 
 
-def test_the_next_folder_holds_only_a_temporary_file(play):
+@pytest.mark.parametrize("stored", [0, 1])
+def test_the_next_folder_holds_only_a_temporary_file(play, stored):
     def script(cluster, world):
-        world.until(lambda: cluster.auditor.listed, pause=0.005)
+        world.until(lambda: len(cluster.auditor.listed) >= stored, pause=0.005)
         root = cluster.current[1].disk.root
         world.until(lambda: any(root.glob("*/*.tmp")), pause=0.001)
         restart_on_the_same_volumes(cluster)

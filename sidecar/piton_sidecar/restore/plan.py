@@ -70,8 +70,8 @@ def plan_restore(
         if tracker.labeller.use(path, stat) != "stored":
             continue
         if stat.kind == "dir":
-            numbered = label.series in series or label.strength >= Strength.STEP
-            misleads = checkpoint is not None and label.root == path and numbered
+            is_of_the_run = checkpoint is not None and label.series in series
+            misleads = label.root == path and (is_of_the_run or label.strength >= Strength.STEP)
         else:
             is_later = label.series in series and replay.written_ns(stat) > restored_ns
             outdated = path in of_this_run or names.may_point(path, stat) or is_later

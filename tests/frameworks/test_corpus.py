@@ -143,7 +143,7 @@ def test_the_same_command_resumes_from_the_newest_save(tmp_path, name):
         job.wait_for(lambda: False)
     if os.environ.get("RECORD"):
         traces = "".join((tmp_path / f"{each}.jsonl").read_text() for each in ("killed", "resumed"))
-        anonymous = traces.replace(f".{socket.gethostname()}.", ".host.")
+        anonymous = re.sub(rf"(?<=[._]){re.escape(socket.gethostname())}\b", "host", traces)
         (ROOT / f"tests/traces/recorded/{name}.jsonl").write_text(anonymous)
 
     # The save that was on its way may be lost. One that ended just before the kill may be stored.

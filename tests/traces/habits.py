@@ -23,16 +23,20 @@ def _trainer(weights):
         ),
         replaced=("checkpoint-*",),
         best=("checkpoint-4/*",),
+        restless=("README.md",),
     )
 
 
 HABITS = {
     "nanogpt": Habit(("ckpt.pt",)),
-    "timm": Habit(("*/last.pth.tar",), replaced=("*/checkpoint-*",), rotates=True),
+    "timm": Habit(
+        ("*/last.pth.tar",), replaced=("*/checkpoint-*",), rotates=True, restless=("*/summary.csv",)
+    ),
     "ultralytics": Habit(("*/last.pt",), restless=("*/results.csv",)),
     "trl": _trainer("adapter_model.safetensors"),
     "sentence-transformers": _trainer("model.safetensors"),
     "lightning": Habit(("*.ckpt",), replaced=("version_0/checkpoints/*",)),
+    "lightning-hook": Habit(("*.ckpt",), replaced=("version_0/checkpoints/*",)),
     "hydra": Habit(("*.ckpt",), replaced=("*/epoch_*",), best=("*/epoch_001.ckpt",)),
     "ignite": Habit(("checkpoint_*.pt",), replaced=("checkpoint_*",), rotates=True),
     "mmengine": Habit(

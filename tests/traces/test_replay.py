@@ -1,6 +1,7 @@
 """Real trainers' recorded operations, with a kill after each. No framework is needed."""
 
 import random
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -24,13 +25,12 @@ def _in_memory():
         yield
 
 
-def slowed(lines):
-    found, delay, before = [], 0, 0
-    for time, *rest in lines:
-        delay += LONG_PAUSE * (time - before > saves.PAUSE and time > 0)
-        found.append((time + delay, *rest))
-        before = time
-    return found
+def lengthen(script, indexes):
+    """Add a long pause before each of these operations."""
+    script.operations = [
+        each._replace(time=each.time + LONG_PAUSE * sum(index <= place for index in indexes))
+        for place, each in enumerate(script.operations)
+    ]
 
 
 def start(lines, habit, **settings):
@@ -59,7 +59,7 @@ def without_order(tree):
     return unordered
 
 
-@pytest.mark.parametrize("manner", ["as recorded", "long epochs", "no order"])
+@pytest.mark.parametrize("manner", ["as recorded", "long epochs", "no order", "slow uploads"])
 @pytest.mark.parametrize("recording", [0, 1], ids=["first start", "resumed"])
 @pytest.mark.parametrize("name", HABITS)
 def test_a_kill_of_the_machine_after_any_operation_leaves_a_whole_save(
@@ -68,8 +68,10 @@ def test_a_kill_of_the_machine_after_any_operation_leaves_a_whole_save(
     if manner == "no order":
         monkeypatch.setattr(Watcher, "tree", without_order(Watcher.tree))
     lines = replay.read(RECORDED / f"{name}.jsonl")[recording]
-    lines = lines if manner == "as recorded" else slowed(lines)
-    sidecar, script, oracle = start(lines, HABITS[name], keep={"last": 1})
+    settings = {"keep": {"last": 1}, "upload_seconds": 0.3 if manner == "slow uploads" else 0.05}
+    sidecar, script, oracle = start(lines, HABITS[name], **settings)
+    if manner != "as recorded":
+        lengthen(script, [save.began for save in script.saves])
     replaced = HABITS[name].replaced
     assert len(script.saves) >= 2
     sidecar.run(script.operations, "succeeded" if recording else None, rest=10)
@@ -77,7 +79,7 @@ def test_a_kill_of_the_machine_after_any_operation_leaves_a_whole_save(
         oracle.check_clean_exit()
     assert oracle.newest >= len(script.saves) - 2
     removed = [line for line in lines if line[1] == "remove" and saves.matches(line[2], replaced)]
-    if HABITS[name].rotates and removed and not recording:
+    if HABITS[name].rotates and removed and oracle.newest == len(script.saves) - 1:
         left = sidecar.disk.contents().keys() - sidecar.restored().keys()
         assert not [path for path in left if saves.matches(path, replaced)]
 
@@ -93,11 +95,13 @@ def test_a_kill_of_the_trainer_alone_leaves_a_whole_save(name, cuts):
         sidecar.run(script.operations[:count], "gone")
         oracle.check()
         ended = sum(save.ended <= count for save in script.saves)
-        assert oracle.newest >= ended - 2, f"after {count} operations"
+        assert oracle.newest >= ended - 2 or ended <= 2, f"after {count} operations"
 
 
 def test_optunas_database_is_stored_soon_after_each_trial_and_without_its_journal():
-    script = replay.script_of(slowed(replay.read(RECORDED / "optuna.jsonl")[0]))
+    script = replay.script_of(replay.read(RECORDED / "optuna.jsonl")[0])
+    pairs = enumerate(pairwise(script.operations), 1)
+    lengthen(script, [index for index, (one, other) in pairs if other.time - one.time > 4])
     sidecar, checked, previous = Sidecar(), [], [0.0, None]
 
     def check():

@@ -341,7 +341,9 @@ class Boundaries:
         label, series, last = write.label, write.label.series, self.last
         if not _may_go_with_saves(write):
             return None
-        own = last.part_with(write.path, series) if last and not last.complete else None
+        own = last.part_with(write.path, series) if last and not last.stored else None
+        if last and last.complete and self.is_far(write.at - last.ended):
+            own = None
         numbered = last and any(part.label.root for part in last.parts.values())
         if last and own and numbered and write.at - last.ended < _BURST_SECONDS:
             own.add(write)  # Each rank may write the same small file as it saves.

@@ -9,9 +9,9 @@ from piton_sidecar.layouts.labels import Labeller, Rank
 from piton_sidecar.layouts.saves import TICK_SECONDS, Part, Save, Write
 
 _BURST_SECONDS = 0.5
-"""Unlabelled small numbers that are written within this time are models of one ensemble."""
+"""Files with small bare numbers that are written within this time belong to one ensemble."""
 _MOST_RANKS = 16
-"""A bare number that is further than this from the others is no rank and no model's index."""
+"""A bare number further than this from the others is neither a rank nor a model's index."""
 _PIECE_SECONDS = 1.0
 """A file that grows again within this time is being written in pieces."""
 
@@ -66,7 +66,7 @@ class Boundaries:
             self._index(save, part.first)
 
     def forget(self, path: str, series: str) -> None:
-        """It is not among the lighter files between saves any more."""
+        """Remove a path from the lighter files that were written since the last save."""
         part = self.between.get(series)
         if part and part.files.pop(path, None) and not part.files:
             del self.between[series]
@@ -151,7 +151,7 @@ class Boundaries:
         return write.path in part.files or is_no_rank
 
     def _save_for(self, write: Write) -> Save | None:
-        """None if it begins a new one."""
+        """The existing save that the write belongs to, or None if it begins a new one."""
         label, last = write.label, self.last
         same = self.by_identity.get(label.identity) if label.root else None
         if same and (label.strength >= Strength.STEP or same is not last):
@@ -174,7 +174,7 @@ class Boundaries:
         return None if self._is_numbered_apart(last, write) or self._leads(last, write) else last
 
     def _amends(self, save: Save, write: Write) -> bool:
-        """A small file in a numbered folder is often updated. One that saves begin with is not."""
+        """Whether the write only updates a small file of the save, and does not begin a new one."""
         if names.is_state(write.path, write.stat) or save.vanished:
             return False
         if not save.complete or self._labeller.is_marker(write.path):
@@ -257,7 +257,7 @@ class Boundaries:
         rewrites = earlier if earlier and earlier.has_root(label.root) else None
         if earlier and earlier.part_with(write.path, label.series):
             rewrites = earlier
-            # Saving the newest name once more, as many scripts do at the end, makes no slot of it.
+            # Many scripts save the newest name again at the end. That does not make it a slot.
             if earlier is not last or earlier.rewrites or not self._history.samples(label.series):
                 self._history.reused.add(label.series)
         save = Save(write.number, now, now, rewrites=rewrites)

@@ -58,7 +58,7 @@ class Counter(NamedTuple):
 
 @lru_cache(names.CACHED)
 def counter_in(name: str) -> Counter | None:
-    """Of one component of a path."""
+    """The number that counts saves in one component of a path, if there is one."""
     lower = name.lower()
     if _NEVER.fullmatch(lower):
         return None

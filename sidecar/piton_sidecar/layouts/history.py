@@ -159,7 +159,7 @@ class History:
         return had.count(False) == 1 and had.index(False) >= 2
 
     def _only_happens_to_precede(self, other: str, series: str) -> bool:
-        """An earlier file with saves of its own may have been counted as one of those."""
+        """Whether `other` is also saved by itself, and so need not be awaited with `series`."""
         alone = any(not each.wrote(series) for each in self.patterns if each.wrote(other))
         return alone and self.precedes(other, series)
 

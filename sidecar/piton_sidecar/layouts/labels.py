@@ -189,7 +189,7 @@ def _by_convention(path: str, containers: frozenset[str]) -> Label:
 
 
 def _names_a_run(parts: list[str], index: int, containers: frozenset[str]) -> bool:
-    """Such as a seed above save/, or the day and the hour at which Hydra started."""
+    """Whether a number names the run, as a seed above save/ or Hydra's start time does."""
     if _DAY_AND_HOUR.search("/".join(parts[max(0, index - 1) : index + 2])):
         return bool(_DAY_OR_HOUR.fullmatch(parts[index]))
     below = parts[index + 1 : -1]

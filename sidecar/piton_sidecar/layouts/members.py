@@ -15,7 +15,7 @@ from piton_sidecar.layouts.labels import Label, Labeller, Rank
 from piton_sidecar.layouts.saves import Save
 
 _FEW = 3
-"""Among so few, one deletion shows rotation, and dates do not yet show a series."""
+"""With at most this many members, one deletion shows rotation, and dates show no series."""
 _MOST_FOLDS = 10
 
 
@@ -23,7 +23,7 @@ _MOST_FOLDS = 10
 class Member:
     label: Label
     paths: set[str] = field(default_factory=set)
-    """Folders too."""
+    """Its files and its folders."""
     save: Save | None = None
 
     @property

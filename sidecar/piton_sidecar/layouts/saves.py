@@ -69,7 +69,7 @@ class Part:
 @dataclass(eq=False)
 class Save:
     number: int
-    """Of its first write. It orders the saves."""
+    """The number of its first write. It orders the saves."""
     began_at: float
     """By the monotonic clock, as `touched_at` is."""
     touched_at: float
@@ -78,7 +78,7 @@ class Save:
     leading: dict[str, Part] = field(default_factory=dict)
     """Lighter files that were written once before it, such as a progress.json."""
     trailing: dict[str, Part] = field(default_factory=dict)
-    """Likewise after it, such as a link named latest."""
+    """Lighter files that were written once after it, such as a link named latest."""
     frequent: set[str] = field(default_factory=set)
     """Series that were written more often than once around it."""
     vanished: dict[str, Deletion] = field(default_factory=dict)

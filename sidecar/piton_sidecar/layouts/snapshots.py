@@ -121,7 +121,7 @@ class SnapshotBuilder:
                 yield path
 
     def _is_timeless(self, path: str) -> bool:
-        """Such as notes or a run's id, which no save has written and which suit any save."""
+        """Whether the file suits any save because none has written it, as with a run's id."""
         stat, label = self._tree.get(path), self._labeller.label(path)
         if stat is None or label.root or stat.kind == "link" or names.may_point(path, stat):
             return False
@@ -150,7 +150,7 @@ class SnapshotBuilder:
         return snapshot
 
     def _brings_folders(self, member: Member, save: Save | None) -> bool:
-        """Whether it is no later save's."""
+        """Whether the member belongs in this snapshot, and not to a later incomplete save."""
         other = member.save
         return other is not None and (
             save is None or other.number <= save.number or bool(other.complete)

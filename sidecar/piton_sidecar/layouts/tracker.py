@@ -172,7 +172,7 @@ class SaveTracker:
         self._judge_changed()
 
     def withdraw(self, save: Save) -> None:
-        """It only touched the files of the save that it `rewrites`."""
+        """Drop a save that turned out only to touch the files of the one that it `rewrites`."""
         earlier, index = save.rewrites, self.saves.index(save)
         del self.saves[index]
         self._unjudged.discard(save)
@@ -327,7 +327,7 @@ class SaveTracker:
         pause = max(0.0, successor.began - save.ended) or None
         pattern = self.pattern(save, pause)._replace(unsure=save.unsure_start)
         only = self.history.patterns[0] if len(self.history.patterns) == 1 else None
-        # Rotation eats the oldest save file by file, and it is then no measure for others.
+        # Rotation deletes the oldest save file by file, so it may not show a whole save.
         if only and not self.boundaries.watching and only.usage.keys() < pattern.usage.keys():
             self.history.replace_only(pattern)
         else:
@@ -398,7 +398,7 @@ class SaveTracker:
         return path not in part.whole
 
     def _drop_temporary(self, path: str) -> None:
-        """It was renamed as soon as it was written."""
+        """Take a file out of its save, because it was renamed as soon as it was written."""
         save, series = self.boundaries.holder(path), self.labeller.label(path).series
         was_saved = save and save.complete and path in save.complete.state
         if was_saved or self.history.role(series) == "part" or path not in self.written:
@@ -427,7 +427,7 @@ class SaveTracker:
         self.directory.inspector.forget(path)
 
     def _restat(self, path: str, stat: FileStat) -> None:
-        """Only its mode or its ctime has changed."""
+        """Update a file of which only the mode or the ctime has changed."""
         save = self.boundaries.holder(path) if stat.kind != "dir" else None
         part = save.part_with(path, self.labeller.label(path).series) if save else None
         if save and part and part.files[path].version == stat.version:

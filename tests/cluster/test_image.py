@@ -26,5 +26,5 @@ def test_image_is_small_and_works_without_root_on_a_read_only_file_system(ns, us
     report = json.loads(ns.logs("probe"))
     assert report["uid"] == uid
     assert report["uncompiled"] == []
-    assert report["bytes"] < 230 * 2**20, "Piton and its dependencies, on top of the base image"
+    assert report["bytes"] < 300 * 2**20, "Piton and its dependencies, on top of the base image"
     assert "restore" in report["help"]

@@ -56,7 +56,8 @@ def test_suspension_by_a_queue_and_by_the_user_loses_nothing(ns):
     ns.wait_for_phase("job", "Suspended")
     ns.wait(lambda: not ns.pods("job"))
     patch(ns, "trainingjob/job", suspend=False)
-    assert ns.wait_for_phase("job", "Succeeded")["restarts"] == 0
+    status = ns.wait_for_phase("job", "Succeeded")
+    assert (status["restarts"], status["failures"]) == (1, 0)  # The queue's preemption counts.
     assert ns.stored("job")[-1] == "checkpoint-102"
 
 

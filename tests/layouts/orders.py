@@ -292,3 +292,9 @@ ORDERS = {
     unknown_in_place: "generic",
     verl: "verl",
 }
+
+# The presets whose first save must rest, because no file proves that it has ended.
+WITHOUT_A_MARKER = {
+    *("accelerate", "deepspeed", "ray-tune", "stable-baselines3"),
+    *("generic", "keras", "safetensors", "torch"),
+}

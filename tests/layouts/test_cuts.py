@@ -5,9 +5,8 @@ from typing import get_args
 import pytest
 
 from piton.config.layout import Preset
-from piton_sidecar.layouts.labels import Labeller
 from piton_sidecar.layouts.presets import presets
-from tests.layouts.orders import ORDERS, Do, Write
+from tests.layouts.orders import ORDERS, WITHOUT_A_MARKER, Do, Write
 from tests.layouts.scene import Scene
 
 every_order = pytest.mark.parametrize("order", ORDERS, ids=lambda order: order.__name__)
@@ -86,7 +85,7 @@ def test_a_killed_first_save_is_whole_or_absent(tmp_path, order, named):
 @every_order
 def test_a_pause_in_the_first_save_is_harmless_or_there_is_a_caveat(tmp_path, order):
     run = Run(tmp_path, order)
-    certain = not Labeller(presets()[ORDERS[order]].rules).quiet_seconds
+    certain = ORDERS[order] not in WITHOUT_A_MARKER
     for _ in run.save():
         if certain:
             run.scene.rest(60)

@@ -12,7 +12,7 @@ from piton_sidecar.commit.volume import VolumeState
 from piton_sidecar.group.coordinator import Coordinator
 from piton_sidecar.layouts.history import History
 from piton_sidecar.layouts.judge import Judge
-from piton_sidecar.runtime.member import Member
+from piton_sidecar.runtime.member import MemberNode
 from tests.simulation.auditor import FAILS_CLOSED, ONE_WRITER, RETENTION, STORED, WHOLE
 from tests.simulation.cluster import ROLLBACK, Cluster
 from tests.simulation.kernel import Violation, World
@@ -124,5 +124,5 @@ def test_finishing_without_waiting_for_the_other_nodes(monkeypatch):
 
 
 def test_a_node_that_succeeds_without_waiting_for_node_0(monkeypatch):
-    monkeypatch.setattr(Member, "_finish", lambda self: None)
+    monkeypatch.setattr(MemberNode, "_finish", lambda self: None)
     caught("nodes", STORED)

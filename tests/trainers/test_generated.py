@@ -21,7 +21,7 @@ def test_a_kill_after_any_file_operation_restores_what_stood_after_a_save(first)
     ("owner", "safeguard", "replacement"),
     [
         (Judge, "_lacking", lambda *_: {}),
-        (Catalog, "unnamed", lambda _, entry, keys: set(keys)),
+        (Catalog, "unreferenced", lambda _, entry, keys: set(keys)),
         (SnapshotBuilder, "_hold", lambda *_: None),
     ],
 )

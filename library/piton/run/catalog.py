@@ -130,8 +130,11 @@ class Catalog:
             return list(self.own(checkpoint).values())
         return self.listing(checkpoint).records()
 
-    def unnamed(self, entry: Entry, keys: Iterable[str]) -> set[str]:
-        """The keys that no snapshot of `entry` names. One that cannot be read may name any."""
+    def unreferenced(self, entry: Entry, keys: Iterable[str]) -> set[str]:
+        """The keys that no snapshot of `entry` refers to, and that may therefore be deleted.
+
+        A snapshot that cannot be read counts as referring to every key that is not newer than it.
+        """
         left = {key: age_of(id_in(key)) for key in keys}
         oldest = min(left.values(), default=(0, 0))
         for snapshot in entry.snapshots() if left else ():

@@ -37,7 +37,9 @@ def orphans(catalog: Catalog, entry: Entry, *, below_epoch: int) -> set[str]:
         for name in store.children(area)
         if 0 < (epoch_of(name.rstrip("/")) or 0) < below_epoch and name.rstrip("/") not in listed
     ]
-    return catalog.unnamed(entry, (info.key for folder in folders for info in store.list(folder)))
+    return catalog.unreferenced(
+        entry, (info.key for folder in folders for info in store.list(folder))
+    )
 
 
 def keys_of(store: Store, owner_id: str) -> list[str]:

@@ -13,7 +13,11 @@ _LAST_RESORT = ("abandoned", "damaged")
 def retained(
     checkpoints: Sequence[Checkpoint], keep: Keep | None, protected: Collection[str] = ()
 ) -> tuple[Checkpoint, ...]:
-    """What any rule keeps, the current and the last good one, and what they need, in order."""
+    """The checkpoints that stay, in their order.
+
+    These are the ones that a rule of `keep` selects, the newest, the one that a restore would
+    choose, the last good ones, the protected and the ignored ones, and those that they need.
+    """
     if keep is None or not checkpoints or blind_spot(checkpoints, keep):
         return tuple(checkpoints)
     usable = [each for each in checkpoints if not each.passed_over]
@@ -37,7 +41,11 @@ def retained(
 
 
 def _last_good(checkpoints: Sequence[Checkpoint]) -> list[Checkpoint]:
-    """The newest that is known to be healthy, that may be, and that had a finite loss."""
+    """Up to three checkpoints, of which none is known to be unhealthy.
+
+    They are the newest such checkpoint, the newest that is known to be healthy, and, if any loss
+    was NaN, the newest whose loss was not.
+    """
     sound = [each for each in checkpoints if each.healthy is not False]
     found = sound[-1:] + [each for each in sound if each.healthy][-1:]
     if any(each.nan_loss for each in checkpoints):

@@ -199,7 +199,7 @@ class Writer:
         return keys
 
     def _doom(self, keys: Iterable[str]) -> None:
-        self._doomed |= self.catalog.unnamed(self.entry, keys)
+        self._doomed |= self.catalog.unreferenced(self.entry, keys)
 
     def lists(self, owner_id: str) -> bool:
         unconfirmed = self.entry.unconfirmed

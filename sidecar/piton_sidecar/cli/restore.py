@@ -123,5 +123,5 @@ def _restore(
 
     with progress.shown("restoring"):
         chosen = control.retry("store", stage)
-    restorer.install(evict=not include)
+    restorer.install(move_aside=not include)
     return chosen, restorer.damaged_side_files

@@ -53,7 +53,7 @@ class Commits:
         self._planner = Planner(
             directory.settings.path,
             directory.index,
-            lambda keys: writer.catalog.unnamed(writer.entry, keys),
+            lambda keys: writer.catalog.unreferenced(writer.entry, keys),
             volume.is_foreign,
         )
 

@@ -90,7 +90,7 @@ class Planner:
     root: str
     """The directory as the trainer sees it."""
     index: LocalIndex
-    unnamed: Callable[[Iterable[str]], set[str]]
+    unreferenced: Callable[[Iterable[str]], set[str]]
     """Which of these keys no listed snapshot names."""
     is_restored: Callable[[str, FileStat], bool] = lambda path, stat: False
 
@@ -215,7 +215,7 @@ class Planner:
                 if record.path != path or record.mode != stat.mode:
                     record = replace(record, path=path, mode=stat.mode)
                 (found if path in base and base[path].key == record.key else unsure)[path] = record
-        gone = self.unnamed(record.key for record in unsure.values())
+        gone = self.unreferenced(record.key for record in unsure.values())
         return found | {path: record for path, record in unsure.items() if record.key not in gone}
 
     def _without_object(self, plan: CommitPlan, path: str, stat: FileStat) -> FileRecord | None:

@@ -29,7 +29,7 @@ _INTEGERS = {"BININT", "BININT1", "BININT2", "LONG1"}
 _ENDS_MARK = {op.name for op in pickletools.opcodes if pickletools.markobject in op.stack_before}
 
 
-class Storage(NamedTuple):
+class ScalarStorage(NamedTuple):
     kind: str
     elements: int
 
@@ -42,7 +42,7 @@ class Pickle:
     """It opens as a pickler's work does. Two bytes of magic are often met in raw numbers."""
     facts: dict[str, float] = field(default_factory=dict)
     mentions: set[str] = field(default_factory=set)
-    storages: dict[str, Storage] = field(default_factory=dict)
+    storages: dict[str, ScalarStorage] = field(default_factory=dict)
     """The tensors' storages to which a torch pickle refers, by key."""
     scalars: dict[str, tuple[str, int]] = field(default_factory=dict)
     """The top-level tensors that hold one number: the storage's key, and the index in it."""
@@ -186,5 +186,7 @@ class _Reader:
         if "storage" in values[:3] and len(self.found.storages) < _MAX_KEPT:
             _, kind, key, _, elements = values[values.index("storage") :][:5]
             if isinstance(key, str) and len(key) <= 64 and isinstance(elements, int):
-                self.found.storages[key] = Storage(str(kind)[-64:].rpartition(" ")[2], elements)
+                self.found.storages[key] = ScalarStorage(
+                    str(kind)[-64:].rpartition(" ")[2], elements
+                )
                 self._tensor += [key] if self._tensor else []

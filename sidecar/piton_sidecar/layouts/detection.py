@@ -11,7 +11,7 @@ from piton_sidecar.layouts import counters, names
 from piton_sidecar.layouts.candidates import TrainerState
 from piton_sidecar.layouts.counters import Strength
 from piton_sidecar.layouts.labels import Labeller, Rank
-from piton_sidecar.layouts.presets import GENERIC, clues_in, presets, suspects
+from piton_sidecar.layouts.presets import GENERIC, clues_in, likely_presets, presets
 
 RULES = "rules"
 _MAX_EXAMPLES = 1024
@@ -126,7 +126,7 @@ class Detector:
         layout = self._layout
         if layout.rules or layout.preset != "auto":
             return self._make(layout.rules or presets()[layout.preset].rules)
-        found, before = suspects(self._clues), self._before
+        found, before = likely_presets(self._clues), self._before
         # While the only save is being replaced, the signs may be gone.
         if before and before in presets() and not self._preset(before).quiet_seconds:
             signs = [clue for clue in found if clue[1]]

@@ -36,6 +36,8 @@ class Verdict(NamedTuple):
     reason: str
     replaceable: bool = True
     """It is a save of its own, of a series in which a newer one can replace it."""
+    named: bool = False
+    torn: bool = False
 
 
 class Members:
@@ -85,25 +87,25 @@ class Members:
         """For each member that an earlier save wrote. `named`: those that a pointer names."""
         for family in self.families.values():
             members = [m for m in family.values() if m.save and m.number <= save.number]
-            whole = [m for m in members if m.save is save or not _is_torn(m)]
-            newest = max(whole, key=lambda member: member.number, default=None)
-            why_not = newest and self._no_proof(whole, newest, save, directory)
+            not_torn = [m for m in members if m.save is save or not _is_torn(m)]
+            newest = max(not_torn, key=lambda member: member.number, default=None)
+            why_not = newest and self._no_proof(not_torn, newest, save, directory)
             for member in members:
                 if member.save is save:
                     continue
                 if _is_torn(member) and (not why_not or (newest and newest.save is save)):
-                    yield member, Verdict("left out", "it was never complete")
+                    yield member, Verdict("left out", "it was never complete", torn=True)
                 elif why_not:
                     yield member, Verdict("kept", why_not, replaceable=False)
                 elif newest:
-                    yield member, self._verdict(member, newest, len(whole), member in named)
+                    yield member, self._verdict(member, newest, len(not_torn), member in named)
 
     def _verdict(self, member: Member, newest: Member, count: int, named: bool) -> Verdict:
         label = member.label
         if member.save is newest.save:
             return Verdict("kept", "it is the newest of its kind in its folder")
         if named:
-            return Verdict("kept", "a link or a pointer names it")
+            return Verdict("kept", "a link or a pointer names it", named=True)
         # Such as the best model of an earlier attempt or trial, which saved in another folder.
         if newest.save and newest.save.complete and label.name in newest.save.complete.needs:
             return Verdict("kept", f"{newest.label.name} needs it")

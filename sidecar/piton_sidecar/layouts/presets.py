@@ -12,21 +12,21 @@ GENERIC = "generic"
 
 
 @dataclass(frozen=True)
-class Preset:
+class KnownLayout:
     rules: Rules
     signs: tuple[re.Pattern[str], ...]
     hints: re.Pattern[str]
 
 
 @cache
-def presets() -> dict[str, Preset]:
+def presets() -> dict[str, KnownLayout]:
     """In the order in which `auto` tries them."""
     import yaml  # A fresh start does not wait for it.
 
     loader = yaml.CSafeLoader if yaml.__with_libyaml__ else yaml.SafeLoader
     text = Path(__file__).with_suffix(".yaml").read_text()
     return {
-        name: Preset(
+        name: KnownLayout(
             Rules.model_validate(preset["rules"]),
             tuple(re.compile(sign, re.DOTALL) for sign in preset.get("signs", ["(?!)"])),
             re.compile(preset.get("hints", "(?!)"), re.DOTALL),
@@ -41,7 +41,7 @@ def clues_in(path: str) -> tuple[str, ...]:
     return tuple(pattern.pattern for pattern in patterns if pattern.search(f"/{path}"))
 
 
-def suspects(clues: Collection[str]) -> list[tuple[str, bool]]:
+def likely_presets(clues: Collection[str]) -> list[tuple[str, bool]]:
     """The presets that the clues suggest, likeliest first, each with whether it left its signs."""
     return [
         (name, sure)

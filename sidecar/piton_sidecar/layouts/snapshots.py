@@ -150,7 +150,7 @@ class SnapshotBuilder:
         return snapshot
 
     def _brings_folders(self, member: Member, save: Save | None) -> bool:
-        """Whether the member belongs in this snapshot, and not to a later incomplete save."""
+        """Whether a save wrote the member, other than a later save that is not complete."""
         other = member.save
         return other is not None and (
             save is None or other.number <= save.number or bool(other.complete)
@@ -169,7 +169,7 @@ class SnapshotBuilder:
         left_out: set[str] = set()
         for member, verdict in tracker.members.verdicts(save, self._named(save), self._directory):
             other, label = member.save, member.label
-            apart = label.strength == Strength.DECLARED and "names it" in verdict.reason
+            apart = label.strength == Strength.DECLARED and verdict.named
             if verdict.fate != "left out" and verdict.replaceable and (apart or tracker.nodes > 1):
                 # As a checkpoint of its own it keeps the other nodes' shares.
                 needs.update([other.name] if other and other.complete else ())
@@ -179,7 +179,7 @@ class SnapshotBuilder:
             if verdict.fate == "kept while stored":
                 snapshot.optional |= member.paths
             elif verdict.fate == "left out" and other:
-                whole = label.strength >= Strength.STEP or verdict.reason.endswith("complete")
+                whole = label.strength >= Strength.STEP or verdict.torn
                 own = other.candidate.files if other.candidate else other.paths()
                 left_out |= {
                     path

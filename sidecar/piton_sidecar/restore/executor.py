@@ -87,15 +87,17 @@ class RestoreExecutor:
         """For a group's fresh start: no node may resume by itself from what it once saved here."""
         self._later_paths |= {p for p, stat in self._tree.items() if not is_foreign(p, stat)}
 
-    def install(self, *, share: bool = False, evict: bool = True) -> None:
-        """Without `evict`, only what is in a restored file's way is moved aside."""
+    def install(self, *, share: bool = False, move_aside: bool = True) -> None:
+        """Without `move_aside`, only what is in a restored file's way is moved aside."""
         history = History.decode(self._listing.top.shape)
         local = Timeline(self._layout, DiskInspector(self._root), history=History(history.layout))
         local.observe(self._tree, 0.0, "unwatched")
         local.history.patterns += history.patterns
         files = [*self.beside, *self.files]
         plan = plan_restore(files, self._checkpoint, local, self._later_paths, time.time_ns())
-        self._staging.install(plan if evict else replace(plan, evict=frozenset()), share=share)
+        self._staging.install(
+            plan if move_aside else replace(plan, move_aside=frozenset()), share=share
+        )
         self._report()
 
     def resume_path(self, root: str) -> str | None:

@@ -19,7 +19,7 @@ from piton_sidecar.layouts.timeline import Timeline
 @dataclass(frozen=True)
 class RestorePlan:
     files: Sequence[FileRecord]
-    evict: frozenset[str]
+    move_aside: frozenset[str]
     """Local paths that the trainer must not find. They are moved aside, and never deleted."""
 
 
@@ -43,28 +43,30 @@ def plan_restore(
     files: Sequence[FileRecord],
     checkpoint: Checkpoint | None,
     local: Timeline,
-    of_this_run: Collection[str],
+    later_paths: Collection[str],
     now_ns: int,
 ) -> RestorePlan:
-    """`local` has seen the directory. `of_this_run`: paths that a later snapshot of the run has.
+    """Decide which local paths to move aside before `files` are put in place.
 
-    A file that the run does not know, and that no trainer would resume from, may be the user's.
+    `local` has seen the directory. `later_paths` holds the paths that a later snapshot of the run
+    has. A file that the run does not know, and that no trainer would resume from, stays where it
+    is, because it may be the user's.
     """
     tree, tracker = local.tree, local.tracker
     wanted = {file.path for file in files}
     series = {tracker.labeller.label(path).series for path in wanted} if tree else set()
     series.update(name for pattern in local.history.patterns for name in pattern.usage)
     restored_ns = min(now_ns, max((file.mtime_ns for file in files), default=0))
-    evict, harmless = set(tracker.unstored["pointer"]) | tracker.scratch.present.keys(), set()
+    move_aside, harmless = set(tracker.unstored["pointer"]) | tracker.scratch.present.keys(), set()
     for save in tracker.saves:
         if _is_harmless(save, checkpoint, wanted, restored_ns):
             harmless |= _paths(save, local)
         elif save.name != FIXED_NAME:
-            evict |= _paths(save, local)
+            move_aside |= _paths(save, local)
         elif not save.complete or (checkpoint and checkpoint.name == FIXED_NAME):
-            evict |= save.state().keys()
+            move_aside |= save.state().keys()
         elif checkpoint is None:
-            evict.update(path for path in save.paths() if path in of_this_run)
+            move_aside.update(path for path in save.paths() if path in later_paths)
     for path in tree.keys() - wanted - harmless:
         stat, label = tree[path], tracker.labeller.label(path)
         if tracker.labeller.use(path, stat) != "stored":
@@ -74,14 +76,14 @@ def plan_restore(
             misleads = label.root == path and (is_of_the_run or label.strength >= Strength.STEP)
         else:
             is_later = label.series in series and replay.written_ns(stat) > restored_ns
-            outdated = path in of_this_run or names.may_point(path, stat) or is_later
+            outdated = path in later_paths or names.may_point(path, stat) or is_later
             misleads = bool(checkpoint and outdated) or _is_unusable(path, wanted, local)
-        evict.update([path] if misleads else ())
+        move_aside.update([path] if misleads else ())
     # A temporary file must not keep a later save's folder in the trainer's sight.
-    movable = evict | tracker.unstored["temporary"]
+    movable = move_aside | tracker.unstored["temporary"]
     staying = {path for path, stat in tree.items() if stat.kind != "dir" and path not in movable}
     occupied = {folder for path in staying | wanted for folder in parents(path)}
-    return RestorePlan(files, frozenset(evict - wanted - occupied))
+    return RestorePlan(files, frozenset(move_aside - wanted - occupied))
 
 
 def _is_unusable(path: str, wanted: Collection[str], local: Timeline) -> bool:

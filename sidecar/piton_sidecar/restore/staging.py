@@ -75,7 +75,7 @@ class Staging:
         in_the_way = {path for path in folders if self._kind(path) not in (None, "dir")}
         in_the_way |= {f.path for f in files if f in self._staged and f.path in self._local}
         try:
-            self._move_aside(in_the_way | plan.evict)
+            self._move_aside(in_the_way | plan.move_aside)
             for folder in sorted(folders):
                 (self._root / folder).mkdir(exist_ok=True)
                 if share:

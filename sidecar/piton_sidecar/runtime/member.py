@@ -37,7 +37,7 @@ class _NewGenerationError(PitonError):
     pass
 
 
-class Member(Node):
+class MemberNode(Node):
     _entry: Entry | None = None
     _uploader: ShardUploader | None = None
     _resume_path: str | None = None

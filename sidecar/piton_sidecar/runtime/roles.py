@@ -12,9 +12,9 @@ def make_role(config: NodeConfig, control: Control) -> Role:
 
         return Follower(config, control)
     if config.rank:
-        from piton_sidecar.runtime.member import Member
+        from piton_sidecar.runtime.member import MemberNode
 
-        return Member(config, control)
+        return MemberNode(config, control)
     from piton_sidecar.runtime.leader import Leader
 
     return Leader(config, control)

@@ -15,7 +15,7 @@ _GETS = {"GET", "BINGET", "LONG_BINGET"}
 _UNNAMED_MEMBERS = {"_modules", "_parameters", "_buffers"}
 
 
-class Storage(NamedTuple):
+class TensorStorage(NamedTuple):
     key: str
     kind: str
     """Such as FloatStorage."""
@@ -57,7 +57,7 @@ def _result(name: str, argument: object, operands: list[Any]) -> object:
         return tuple(operands)
     if name == "BINPERSID":  # ("storage", type, key, device, elements)
         _, kind, key, _, elements = operands[0][:5]
-        return Storage(_text(key), _text(kind).rpartition(" ")[2], int(elements))
+        return TensorStorage(_text(key), _text(kind).rpartition(" ")[2], int(elements))
     if name == "STACK_GLOBAL":
         return operands[1]
     if name in _CALLS or name.startswith("EMPTY_"):
@@ -80,16 +80,16 @@ def _text(value: object) -> str:
     return value if isinstance(value, str) else str(value) if type(value) is int else ""
 
 
-def named(root: object) -> Iterator[tuple[str, Storage]]:
+def named(root: object) -> Iterator[tuple[str, TensorStorage]]:
     """Each storage once, with the first path of keys that leads to it."""
     todo, seen = [("", root)], set[object]()
     while todo:
         path, value = todo.pop()
-        identity = value.key if isinstance(value, Storage) else id(value)
+        identity = value.key if isinstance(value, TensorStorage) else id(value)
         if identity in seen or not isinstance(value, tuple | _Container):
             continue
         seen.add(identity)
-        if isinstance(value, Storage):
+        if isinstance(value, TensorStorage):
             yield path, value
             continue
         members = value if isinstance(value, _Container) else [(None, each) for each in value]

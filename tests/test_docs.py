@@ -47,9 +47,7 @@ def test_every_link_leads_to_a_file_and_a_heading(page):
 
 
 def test_the_readme_leads_to_every_page():
-    linked = [page for page in PAGES if f"(docs/{page.name})" in README]
-    text = README + "".join(map(Path.read_text, linked))
-    assert [page.name for page in PAGES[2:] if f"{page.name})" not in text] == []
+    assert [page.name for page in PAGES[2:] if f"(docs/{page.name})" not in README] == []
 
 
 def test_every_command_is_in_the_reference():

@@ -17,7 +17,7 @@ REPORT_PREFIX = "trainer-"
 
 
 @dataclass(frozen=True)
-class Request:
+class SaveRequest:
     """The sidecar asks for a save."""
 
     id: str
@@ -56,10 +56,10 @@ def resume_from() -> Path | None:
     return Path(path) if path else None
 
 
-def read_request(state_dir: Path) -> Request | None:
+def read_request(state_dir: Path) -> SaveRequest | None:
     try:
         fields = json.loads((state_dir / REQUEST_FILE).read_bytes())
-        return Request(str(fields["id"]), float(fields["pause_until"]))
+        return SaveRequest(str(fields["id"]), float(fields["pause_until"]))
     except (OSError, ValueError, LookupError, TypeError):
         return None
 

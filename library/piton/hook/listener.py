@@ -17,7 +17,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from .files import STATE_VARIABLE, Request, read_request, say
+from .files import STATE_VARIABLE, SaveRequest, read_request, say
 from .pause import Pause
 from .ranks import Ranks, find_ranks
 from .reporter import Reporter
@@ -31,7 +31,7 @@ END_SECONDS = 600.0
 
 @dataclass
 class _Agreement:
-    request: Request
+    request: SaveRequest
     attempt: int = 0
     step: int = -1
     decided: threading.Event = field(default_factory=threading.Event)
@@ -51,7 +51,7 @@ class Listener:
         self._noticed: _Agreement | None = None
         self._voted: _Agreement | None = None
         self._handled: set[str] = set()
-        self._serving: tuple[Request, float] | None = None
+        self._serving: tuple[SaveRequest, float] | None = None
         self._pause: Pause | None = None
         self._depth = 0
         self._numbered: tuple[int | None, int] = (None, 0)

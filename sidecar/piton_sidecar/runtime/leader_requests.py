@@ -8,7 +8,7 @@ import secrets
 import time
 from dataclasses import dataclass, field
 
-from piton.hook.files import Request
+from piton.hook.files import SaveRequest
 from piton_sidecar.commit.committer import Committer
 from piton_sidecar.group.messages import Messages
 from piton_sidecar.group.save_messages import (
@@ -134,7 +134,7 @@ class LeaderRequests(SaveRequests):
                 self._open = _OpenRequest(STOP, askers - {STOP})
             elif not self._open and (askers or is_due):
                 self._open = _OpenRequest(secrets.token_hex(8), askers)
-                self.ask_trainer(Request(self._open.id))
+                self.ask_trainer(SaveRequest(self._open.id))
         if self._open:
             self._tell_other_nodes(Current(id=self._open.id))
 

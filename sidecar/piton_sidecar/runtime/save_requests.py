@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import asdict
 
 from piton.errors import NotFoundError
-from piton.hook.files import REQUEST_FILE, Request
+from piton.hook.files import REQUEST_FILE, SaveRequest
 from piton.run.entry import Record
 from piton_sidecar.group.messages import Messages
 from piton_sidecar.group.save_messages import ASKS, CURRENT_KEY, STOP, Current
@@ -32,7 +32,7 @@ class SaveRequests(Worker):
         super().__init__(control)
         self.config, self.messages, self.notice = config, messages, control.notice
         self._lock = threading.RLock()
-        self._written: Request | None = None
+        self._written: SaveRequest | None = None
         control.can_be_asked = self.can_be_asked
         self.notice.on_give.append(self._on_notice)
         self.notice.on_release.append(self._on_release)
@@ -48,7 +48,7 @@ class SaveRequests(Worker):
     def wait(self, timeout: float) -> None:
         super().wait(STOP_POLL_SECONDS if self.notice.is_open else POLL_SECONDS)
 
-    def ask_trainer(self, request: Request | None) -> None:
+    def ask_trainer(self, request: SaveRequest | None) -> None:
         """None withdraws the request. Nothing replaces that of a stop notice."""
         with self._lock:
             is_stopping = self._written and self._written.id == STOP
@@ -73,12 +73,12 @@ class SaveRequests(Worker):
             return
         log.info("stop notice: asking the trainer to save")
         seconds = self.notice.seconds
-        self.ask_trainer(Request(STOP, seconds and time.time() + seconds + SIGNAL_SECONDS))
+        self.ask_trainer(SaveRequest(STOP, seconds and time.time() + seconds + SIGNAL_SECONDS))
         self.wake()
 
     def _on_release(self) -> None:
         if self._written and self._written.pause_until:
-            self.ask_trainer(Request(STOP, time.time() + SIGNAL_SECONDS))
+            self.ask_trainer(SaveRequest(STOP, time.time() + SIGNAL_SECONDS))
 
 
 class RelayedRequests(SaveRequests):
@@ -101,4 +101,4 @@ class RelayedRequests(SaveRequests):
             self.messages.post(f"{ASKS}/{STOP}", Record())
             self._told_node_0 = True
         else:
-            self.ask_trainer(Request(current.id) if current and not current.done else None)
+            self.ask_trainer(SaveRequest(current.id) if current and not current.done else None)

@@ -35,9 +35,9 @@ def mark(script, habit, disk=None):
             needed = {}
             wholes.append(index)
     for (before, after), (start, end) in zip(pairwise(script.saves), pairwise(wholes), strict=True):
-        before.ended = after.began = _after_longest_pause(operations, start, end)
+        before.ended = after.began = _after_longest_pause(operations, start, end, habit)
     if needed and wholes:  # The kill came in the middle of a save.
-        began = _after_longest_pause(operations, wholes[-1], len(operations) - 1)
+        began = _after_longest_pause(operations, wholes[-1], len(operations) - 1, habit)
         script.saves[-1].ended = began
         script.saves.append(SaveRecord({"": b""}, began=began, ended=len(operations) + 1))
     paths = written | disk.inodes.keys()
@@ -50,8 +50,13 @@ def mark(script, habit, disk=None):
     return script
 
 
-def _after_longest_pause(operations, start, end):
-    return max(range(start + 1, end + 1), key=lambda index: _pause(operations, index))
+def _after_longest_pause(operations, start, end, habit):
+    def may_begin(index):
+        _, call, (path, *_) = operations[index]
+        return call not in ("append", "close") or not matches(path, habit.saves)
+
+    indexes = filter(may_begin, range(start + 1, end + 1))
+    return max(indexes, key=lambda index: _pause(operations, index))
 
 
 def _pause(operations, index):

@@ -48,4 +48,5 @@ def _is_ring(orders: Sequence[tuple[int, ...]], times: Sequence[int]) -> bool:
     slots = first <= 1 and list(orders) == [(n,) for n in range(first, first + len(orders))]
     wraps = sum(later < earlier for earlier, later in pairwise(times)) == 1 and times[-1] < times[0]
     spaced = all(b - a >= _SECOND_NS / 2 for a, b in pairwise(sorted(times)))
-    return slots and wraps and spaced and len(orders) > 2
+    shifted = list(times) == sorted(times, reverse=True)  # As logrotate does: 0 is the newest.
+    return slots and spaced and (shifted or (wraps and len(orders) > 2))

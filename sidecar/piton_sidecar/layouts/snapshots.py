@@ -90,6 +90,9 @@ class SnapshotBuilder:
                 if path in weighty or not self._is_timeless(path)
             ]
             held |= dict.fromkeys(paths, "it belongs to a save that is not confirmed")
+        held |= dict.fromkeys(
+            self._moved_away(save), "it was renamed to make way for the next save"
+        )
         for path in save.unsettled if save else ():
             held[path] = "more files may belong with it"
         for path, write in tracker.scratch.present.items():
@@ -110,6 +113,12 @@ class SnapshotBuilder:
             start = min(part.first.number or later[0].number for part in later[0].all_parts())
             for path in self._written_since(start, save):
                 held.setdefault(path, "it was written after this save")
+
+    def _moved_away(self, save: Save | None) -> list[str]:
+        """The save comes back under its own names, so it must not come back under these too."""
+        if save is None or self._ended or save.is_on(self._directory):
+            return []
+        return [path for path, number in self._tracker.retired.items() if number > save.number]
 
     def _written_since(self, number: int, save: Save) -> Iterator[str]:
         for path, written in self._tracker.written.items():

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 
 from piton_sidecar.disk.tree import FileStat, Tree
 from piton_sidecar.formats.contents import OPEN, Inspector
-from piton_sidecar.layouts import logged, markers, names, replay
+from piton_sidecar.layouts import logged, markers, names, renames, replay
 from piton_sidecar.layouts.boundaries import Boundaries
 from piton_sidecar.layouts.candidates import Candidate, Directory, TrainerState
+from piton_sidecar.layouts.counters import Strength
 from piton_sidecar.layouts.history import History, SavePattern
 from piton_sidecar.layouts.judge import SETTLE_SECONDS, Judge
 from piton_sidecar.layouts.labels import Labeller, Rank, Use
@@ -55,6 +56,8 @@ class SaveTracker:
         self.rewrites: Counter[str] = Counter()
         """How often each path was written again, in whole, since the last save began."""
         self.held_open: set[str] = set()
+        self.retired: dict[str, int] = {}
+        """Files of earlier saves under a new name, each with the number of its renaming."""
         self.trainer: TrainerState = "running"
         self.now = 0.0
         self._verdicts = Verdicts(self.members, self.scratch, self.saves, self.unstored["log"])
@@ -123,22 +126,18 @@ class SaveTracker:
             self.now = now
         self.directory, self.trainer = self._at(tree), trainer
         self._open_logs.forget_closed(self.directory)
-        by_inode = {stat.inode: stat for stat in changed.values() if stat.kind == "file"}
-        for path in removed:
-            renamed = by_inode.get(old[path].inode)
-            # A deleted file's inode number is soon given to a new file.
-            if renamed and renamed.mtime_ns != old[path].mtime_ns and not self._was_growing(path):
-                renamed = None
-            if renamed and renamed.ctime_ns - renamed.mtime_ns < _SECOND_NS:
-                self._drop_temporary(path)
-            self._remove(path, renamed=renamed is not None)
+        retired = self._note_renames(old, changed, removed)
         for path in order.keys() - tree.keys() - old.keys():
             self.scratch.came_and_went(path, self.boundaries.last, changed)
         writes = []
         for path, stat in changed.items():
             if path in old and old[path].version == stat.version:
                 self._restat(path, stat)
+            elif path in retired:
+                self._admit(path, stat)
+                self.retired[path] = next(self._numbers)
             elif self._admit(path, stat):
+                self.retired.pop(path, None)
                 # A file that is moved or copied into place keeps an earlier mtime.
                 moved = stat.ctime_ns - stat.mtime_ns > _SECOND_NS
                 time = stat.ctime_ns if moved else replay.written_ns(stat)
@@ -291,7 +290,7 @@ class SaveTracker:
             self._unjudged.add(last)
 
     def _close(self, save: Save, successor: Save, *, learns: bool) -> None:
-        for part in successor.parts.values():
+        for part in list(successor.parts.values()):
             self._claim(successor, part.first)
         self.scratch.settle(save, self.now, ended=True)
         if save.moved_on:
@@ -383,10 +382,40 @@ class SaveTracker:
         self.saves.append(save)
         if save.parts:
             self.boundaries.insert(save)
-            for part in save.parts.values():
+            for part in list(save.parts.values()):
                 self._claim(save, part.first)
             if not any(map(self.history.samples, save.parts)):
                 self.history.add(self.pattern(save))
+
+    def _note_renames(self, old: Tree, changed: Tree, removed: Collection[str]) -> set[str]:
+        """Gives the new paths of earlier saves' files. Moving those is no new save."""
+        moves = renames.find(old, changed, removed, self._was_growing)
+        retired = {path for path in moves if self._retires(moves[path], path, changed)}
+        for path in moves.keys() - retired:
+            if moves[path] in removed:
+                certain = renames.purpose_by_name(moves[path], path) == "publish"
+                self._drop_temporary(moves[path], certain=certain)
+        sources = set(moves.values())
+        for path in removed:
+            self._remove(path, renamed=path in sources)
+        return retired
+
+    def _retires(self, source: str, target: str, changed: Tree) -> bool:
+        save, last = self.boundaries.holder(source), self.boundaries.last
+        if source in self.retired:
+            return True
+        if self.labeller.temporary_part(source) or source in self.scratch.present:
+            return False
+        before, after = self.labeller.label(source), self.labeller.label(target)
+        if after.strength >= Strength.STEP > before.strength or self._was_growing(source):
+            return False  # Such as last.pt, which gets its step once it is written.
+        if purpose := renames.purpose_by_name(source, target):
+            return purpose == "retire"
+        if save is None or last is None:
+            return False
+        return save is not last or self.boundaries.is_far(
+            renames.moved_at(target, changed) - last.ended
+        )
 
     def _was_growing(self, path: str) -> bool:
         save, series = self.boundaries.holder(path), self.labeller.label(path).series
@@ -397,14 +426,15 @@ class SaveTracker:
             return not save or not (save.complete or self.now - save.touched_at > 1)
         return path not in part.whole
 
-    def _drop_temporary(self, path: str) -> None:
+    def _drop_temporary(self, path: str, *, certain: bool) -> None:
         """Take a file out of its save, because it was renamed as soon as it was written."""
         save, series = self.boundaries.holder(path), self.labeller.label(path).series
         was_saved = save and save.complete and path in save.complete.state
-        if was_saved or self.history.role(series) == "part" or path not in self.written:
+        is_usual = was_saved or self.history.role(series) == "part"
+        if (is_usual and not certain) or path not in self.written:
             return
         self.history.transient.add(series)
-        if save:
+        if save and not (save.stored or save.successor):
             save.remove(path)
             self._unjudged.add(save)
             if not save.parts and save is not self.head:
@@ -416,6 +446,7 @@ class SaveTracker:
             save.vanished[path] = Deletion(self.now, renamed)
             self._unjudged.add(save)
         self.boundaries.forget(path, label.series)
+        self.retired.pop(path, None)
         if self.scratch.present.pop(path, None):
             self._unjudged.update(self.saves[-2:])
         if not any(path in paths for paths in self.unstored.values()):

@@ -8,6 +8,7 @@ import shutil
 import signal
 import sqlite3
 import subprocess
+import sys
 import time
 
 import pytest
@@ -239,3 +240,22 @@ def test_too_little_memory_is_no_traceback(url, out):
 
     assert "Traceback" not in done.stderr
     assert stored(url) == ["checkpoint-1"] or "ulimit" in done.stderr
+
+
+def test_a_folder_that_is_swapped_into_place_is_stored_whole(launch, url, out, restored):
+    run = launch(url, out, "--marker", "DONE").started()
+    for n in range(1, 5):
+        write(out / "ckpt.new", {"model.pt": archive(n), "optim.pt": archive(10 + n), "DONE": b""})
+        if n > 1:
+            (out / "ckpt").rename(out / "ckpt.old")
+        (out / "ckpt.new").rename(out / "ckpt")
+        shutil.rmtree(out / "ckpt.old", ignore_errors=True)
+        run.settle()
+        assert restored() == contents(out)
+
+
+def test_the_step_that_the_trainer_gives_labels_a_save_with_fixed_names(url, out):
+    script = f"import piton\nwith piton.saving(step=29): open('{out}/a.bin', 'w').write('weights')"
+    piton("run", "--store", url, "--checkpoints", out, "--", sys.executable, "-c", script)
+
+    assert [each["step"] for each in listing(url)] == [29]

@@ -87,3 +87,16 @@ def test_a_name_that_is_used_again_holds_the_newest_save():
 
     assert run.restored().items() >= files(6, "ckpt_1.pt").items()
     assert listed(run)[-1][0] == "ckpt_1.pt"
+
+
+def test_the_save_that_a_small_file_calls_the_best_by_its_number_stays():
+    story = Story()
+    for n in range(1, 7):
+        story.save(n, f"model_{n}.pkl")
+        story.write("meta.json", b'{"epoch": %d, "best_epoch": %d}' % (n, min(n, 2)))
+
+    assert story.killed(keep={"last": 1}).restored().keys() == {
+        "meta.json",
+        "model_2.pkl",
+        "model_6.pkl",
+    }

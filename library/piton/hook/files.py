@@ -43,6 +43,8 @@ class Report:
     began_at: float = 0.0
     last_save: tuple[float, float] | None = None
     """When the last save that every rank has ended began and ended in this process."""
+    last_step: int | None = None
+    """The step that the trainer gave for that save."""
     served: str | None = None
     """The last request for which every rank has saved."""
 

@@ -126,7 +126,8 @@ class Listener:
         self._numbered = step, count + 1 if step == last_step else 1
         if exact:
             key = "save/{}/{}".format(*self._numbered)
-            self._report_with_all(key, last_save=(report.began_at, time.time()))
+            span, given = (report.began_at, time.time()), step if isinstance(step, int) else None
+            self._report_with_all(key, last_save=span, last_step=given)
         self._end_request(exact)
 
     def _end_request(self, exact: bool = True) -> None:

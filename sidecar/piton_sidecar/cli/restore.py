@@ -71,6 +71,9 @@ def command(
         instead = f"; {chosen.title} was restored in its place" if bad.id != chosen.id else ""
         message = f"{bad.title} is unhealthy: it has {bad.defect}{instead}"
         client.control.status.warn("CheckpointUnhealthy", message)
+    if not chosen and entry.unconfirmed:
+        message = f"{client.store.url} has no checkpoint yet{client.hint()}"
+        client.control.status.warn("OnlyUnconfirmed", message)
     if as_json:
         output.echo_json(chosen and output.describe(chosen, client.store.url))
     else:
@@ -87,7 +90,10 @@ def command(
 def _best(entry: Entry, metric: str | None, mode: Literal["min", "max"] | None) -> Checkpoint:
     best = criterion(entry.checkpoints, metric, mode)
     if not (best and (found := winner(entry.checkpoints, best))):
-        raise ConfigError("say what is best, with --metric and --mode; `piton ls --json` has them")
+        raise ConfigError(
+            "no checkpoint is known to be best; choose by --metric and --mode, "
+            "with one of the metrics that `piton ls --json` shows"
+        )
     return found
 
 
@@ -96,10 +102,11 @@ def _included(include: Sequence[str], files: Sequence[FileRecord]) -> list[FileR
         return list(files)
     from piton_sidecar.follow import selection  # Its package is slow to load.
 
-    if not (chosen := selection.select(files, include)):
-        paths = some([file.path for file in files if file.kind != "dir"])
-        raise ConfigError(f"--include {' '.join(include)} selects none of {paths}; correct it")
-    return chosen
+    for glob in include:
+        if not selection.select(files, [glob]):
+            paths = some([file.path for file in files if file.kind != "dir"])
+            raise ConfigError(f"--include {glob} selects none of {paths}; correct it")
+    return selection.select(files, include)
 
 
 def _restore(

@@ -23,6 +23,7 @@ _EVENTS = (
     | flags.MOVED_TO
     | flags.DONT_FOLLOW
 )
+_WRITES = flags.CLOSE_WRITE | flags.CREATE | flags.MODIFY | flags.MOVED_TO
 _NEEDS_A_SCAN = flags.ISDIR | flags.Q_OVERFLOW | flags.DELETE_SELF | flags.MOVE_SELF
 _GATHER_SECONDS = 0.02
 
@@ -61,7 +62,8 @@ class Watcher:
             path: index
             for index, (path, mask) in enumerate(named)
             # New times or a new mode are no write, except that `touch` writes an empty marker.
-            if mask != flags.ATTRIB or (path in self._tree and not self._tree[path].size)
+            if mask & _WRITES
+            or (mask == flags.ATTRIB and path in self._tree and not self._tree[path].size)
         }
         if fresh or started >= self._scan_due or any(e.mask & _NEEDS_A_SCAN for e in events):
             self._scan(keep_if_equal=not events)

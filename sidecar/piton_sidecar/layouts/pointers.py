@@ -13,6 +13,7 @@ from piton_sidecar.layouts import names
 from piton_sidecar.layouts.candidates import Candidate, Directory, Pointer, Problem
 
 _RAY_LISTS = ("checkpoint_results", "checkpoint_report_indices")
+_BEST_STEP = re.compile(r"best[-_ ]?(?:epoch|step|iter)[a-z]*\W{1,4}(\d{1,18})\b", re.IGNORECASE)
 _WORD = re.compile(r"[\w.=+-]+")
 
 Position = Callable[[str | int], int | None]
@@ -111,6 +112,11 @@ def mentions(directory: Directory, path: str) -> Iterator[str | int]:
         yield int(text)
     yield from (part for part in text.split("/") if part)
     yield from (word for word in _WORD.findall(text) if not word.isdecimal())
+
+
+def best_steps(directory: Directory, path: str) -> Iterator[int]:
+    """The numbers in a small file's entries such as `"best_epoch": 2`."""
+    return map(int, _BEST_STEP.findall(text_of(directory, path)))
 
 
 def retargeted(

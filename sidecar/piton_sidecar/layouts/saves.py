@@ -94,6 +94,7 @@ class Save:
     """The pauses and the order of the writes disagree about where it began."""
     announced: bool = False
     """The trainer itself has said that it ended."""
+    announced_step: int | None = None
 
     known: frozenset[str] = frozenset()
     """Those of its series that earlier saves had too."""

@@ -220,6 +220,7 @@ class SnapshotBuilder:
                 if not (names.is_appended(path) or moved_on):
                     by_step = names.may_point(path, stat) or names.is_occasional(path)
                     words |= {word for word in found if by_step or isinstance(word, str)}
+                    words.update(pointers.best_steps(self._directory, path))
         return {
             member
             for family in (tracker.members.families.values() if words else ())

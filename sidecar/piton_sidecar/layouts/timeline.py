@@ -114,14 +114,14 @@ class Timeline:
         elif self._held is None:
             self._held = {save for save in last if not save.complete}
 
-    def release(self, span: tuple[float, float] | None) -> None:
+    def release(self, span: tuple[float, float] | None, step: int | None = None) -> None:
         """The trainer is between saves. `span`: when its last one began and ended, as it says."""
         self.changes += self.is_held
         self._held = None
         for save in self.tracker.saves[-3:] if span else ():
             within = span and span[0] - TICK_SECONDS <= save.ended and save.began <= span[1]
             if within and not save.announced:
-                save.announced = True
+                save.announced, save.announced_step = True, step
                 self.tracker.rejudge(save)
                 self.changes += 1
 

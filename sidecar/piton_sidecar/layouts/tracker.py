@@ -142,8 +142,9 @@ class SaveTracker:
                 moved = stat.ctime_ns - stat.mtime_ns > _SECOND_NS
                 time = stat.ctime_ns if moved else replay.written_ns(stat)
                 key = replay.natural_key(path, stat, self.labeller)
-                writes.append((time, order.get(path, -1), key, path))
-        for time, _, _, path in sorted(writes):
+                # Events can lag behind a listing, so a marker is last within one tick regardless.
+                writes.append((time, self.labeller.is_marker(path), order.get(path, -1), key, path))
+        for time, *_, path in sorted(writes):
             self._add(path, time)
         self._judge_changed()
 

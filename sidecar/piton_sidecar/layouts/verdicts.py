@@ -106,6 +106,8 @@ class Verdicts:
         candidate.step, candidate.metrics = records.step_and_metrics(
             candidate, directory, rules, logs, moment
         )
+        if candidate.step is None:
+            candidate.step = save.announced_step
         known = save.complete or save.stored
         if known and _same_files(known.state, candidate.state):  # Its logs may be gone by now.
             candidate.step = candidate.step if known.step is None else known.step

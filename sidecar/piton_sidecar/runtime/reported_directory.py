@@ -71,4 +71,4 @@ class ReportedDirectory(WatchedDirectory):
         if watcher.inside_a_save:
             self.timeline.hold(shows_a_part=watcher.shows_a_part)
         else:
-            self.timeline.release(watcher.reports.last_save)
+            self.timeline.release(watcher.reports.last_save, watcher.reports.last_step)

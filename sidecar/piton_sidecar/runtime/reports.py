@@ -44,6 +44,12 @@ class Reports:
         return sum(each.saves for each in self.all)
 
     @property
+    def last_step(self) -> int | None:
+        return max(
+            (each.last_step for each in self.all if each.last_step is not None), default=None
+        )
+
+    @property
     def last_save(self) -> tuple[float, float] | None:
         """From the first beginning to the last end of the processes' latest common save."""
         spans = [each.last_save for each in self.all if each.last_save]

@@ -135,7 +135,8 @@ class Startup:
             node.status.warn(
                 "OnlyUnconfirmed",
                 f"{url} has only {unconfirmed.title}, which may be incomplete; "
-                f"to resume from it, stop the job and run `piton rollback {url} {unconfirmed.id}`",
+                "the next save replaces it, so to resume from it, stop the job before that "
+                f"and run `piton rollback {url} {unconfirmed.id}`",
             )
         elif any(head and head.startswith("manifests/") for head in node.volume.heads):
             message = f"{url} has no checkpoint, but it had one when this directory was last used"

@@ -102,7 +102,7 @@ def test_install_runs_and_resumes_a_trainer(origin, extras, wheel, source, s3_ur
         run(programs / "python", "-c", "import piton.data, piton_operator.__main__", cwd=tmp_path)
     else:
         installed = {path.name for path in tmp_path.glob("venv/lib/*/site-packages/*")}
-        assert installed & {"piton", "numpy", "kopf"} == {"piton"}
+        assert installed & {"piton", "botocore", "kopf"} == {"piton"}
     assert "TrainingJob" in run(programs / "kubectl-piton", "--help", cwd=tmp_path)
     assert_resumes(programs, s3_url, tmp_path)
 

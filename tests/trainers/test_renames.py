@@ -3,7 +3,7 @@
 import pytest
 
 from tests.trainers.rig import Sidecar
-from tests.trainers.story import MARKER, Story, files
+from tests.trainers.story import MARKER, Story, files, listed
 
 NAMES = ("model.pkl", "optim.pkl")
 
@@ -79,3 +79,15 @@ def test_a_renamed_save_is_no_new_one(habit, marker, pause, upload_seconds):
 
 def _has(restored, number, path):
     return restored.get(path) == files(number, path)[path]
+
+
+@pytest.mark.parametrize("order", [NAMES, NAMES[::-1]])
+def test_a_reused_inode_number_is_no_rename(order):
+    story = Story()
+    for name in NAMES:
+        story.do("append", f"step_1/{name}", b"half")
+    story.wait(1)
+    story.remove("step_1")
+    story.save(2, *(f"step_2/{name}" for name in order), pause=0)
+
+    assert listed(story.exited()) == [("step_2", 2)]

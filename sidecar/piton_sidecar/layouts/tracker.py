@@ -388,7 +388,9 @@ class SaveTracker:
             if not any(map(self.history.samples, save.parts)):
                 self.history.add(self.pattern(save))
 
-    def _note_renames(self, old: Tree, changed: Tree, removed: Collection[str]) -> set[str]:
+    def _note_renames(
+        self, old: Mapping[str, FileStat], changed: Tree, removed: Collection[str]
+    ) -> set[str]:
         """Gives the new paths of earlier saves' files. Moving those is no new save."""
         moves = renames.find(old, changed, removed, self._was_growing)
         retired = {path for path in moves if self._retires(moves[path], path, changed)}

@@ -45,7 +45,7 @@ def saving(step: int | None = None) -> AbstractContextManager[None]:
 
 
 def wait_until_stored(*, timeout: float | None = None) -> None:
-    """Block until the complete checkpoints, other files and samples on disk are in the bucket.
+    """Block until the complete saves, other files and samples on disk are in the bucket.
 
     Raises TimeoutError after `timeout` seconds. Returns at once when not run under Piton.
     """

@@ -27,7 +27,7 @@ from piton_sidecar.inputs import fetch_inputs
 def command(source: str, url: str, **flags: Any) -> None:
     """Make a run of a prefix that a sync loop filled.
 
-    Only complete checkpoints are committed. SOURCE is not changed. Its files pass through TMPDIR,
+    Only complete saves are committed. SOURCE is not changed. Its files pass through TMPDIR,
     which needs room for them all.
 
     \b

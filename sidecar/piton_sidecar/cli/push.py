@@ -30,7 +30,7 @@ flags = options.together(options.layout, options.unfenced, options.as_json)
 @options.url
 @flags
 def command(directory: str, url: str, **flags: Any) -> None:
-    """Commit the complete checkpoints in a directory, once.
+    """Commit the complete saves in a directory, once.
 
     Those that the run already has are not sent again.
 

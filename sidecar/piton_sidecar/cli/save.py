@@ -39,7 +39,7 @@ class NotSavedError(PitonError):
 )
 @options.as_json
 def command(url: str, timeout: float, as_json: bool) -> None:
-    """Ask the running job for a checkpoint, and wait until it is stored.
+    """Ask the running job for a checkpoint, and wait for it.
 
     The job needs the hook, or a loop that calls piton.should_save().
 

@@ -83,7 +83,7 @@ class Startup:
         node.status.update(totals=history.totals(writer.entry))
 
     def _commit_what_is_here(self, settings: Checkpoints) -> None:
-        """Complete checkpoints that continue this run, or meet an empty one, are not lost."""
+        """Complete saves that continue this run, or meet an empty one, are not lost."""
         node, writer, volume = self._node, self._writer, self._node.volume
         trainer: TrainerState = "gone"
         if not volume.continues(writer.entry):

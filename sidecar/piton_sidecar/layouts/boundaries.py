@@ -161,8 +161,8 @@ class Boundaries:
                 return same if self._amends(same, write) else None
             is_recent = last in (same, same.successor) and label.series not in same.parts
             if is_recent or same.has_root(label.root) or label.strength == Strength.DECLARED:
-                state = same.state().keys()
-                return None if state and state <= same.vanished.keys() else same
+                state = same.state() if same.vanished else {}  # A save may have many files.
+                return None if state and state.keys() <= same.vanished.keys() else same
         if last is None or label.strength == Strength.DECLARED:
             return None
         if part := last.parts.get(label.series):

@@ -256,7 +256,7 @@ class SaveTracker:
             self._unjudged.add(save)
         part = save.part_with(path, write.label.series) if save else None
         if part := part or self.boundaries.between.get(write.label.series):
-            self._inspect(part)
+            self._inspect(part, [path] if path in part.files else [])
 
     def _claim(self, save: Save, write: Write) -> None:
         """A numbered folder is its save's, with what lay in it before the weights came."""
@@ -468,9 +468,9 @@ class SaveTracker:
             part.files[path] = stat
             self._unjudged.add(save)
 
-    def _inspect(self, part: Part) -> None:
-        for path in part.files.keys() - part.whole.keys():
-            if self._has(path, part.files[path]):
+    def _inspect(self, part: Part, paths: Collection[str] | None = None) -> None:
+        for path in part.files if paths is None else paths:
+            if path not in part.whole and self._has(path, part.files[path]):
                 contents = self.directory.contents(path)
                 if contents.flaw is None and (part.files[path].size or part.rank < Rank.OCCASIONAL):
                     part.whole[path] = contents.checked

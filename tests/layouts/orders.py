@@ -142,6 +142,17 @@ def torchtitan(n, before):
     return f"checkpoint/step-{n}", distributed(f"checkpoint/step-{n}", n)
 
 
+def torchtitan_staged(n, before):
+    """The back end on the torch_checkpointing package, which renames the folder after a barrier."""
+    staging, name = f"checkpoint/tmp_step-{n}", f"checkpoint/step-{n}"
+    files = {f"{part}_{rank}.pt": torch(n) for rank in range(2) for part in ("model", "optimizer")}
+    files["metadata.pkl"] = pickled(n)
+    return name, [
+        *(Extra(f"{staging}/{path}", content) for path, content in files.items()),
+        Do("rename", staging, name),
+    ]
+
+
 def deepspeed(n, before):
     name = f"global_step{n}"
     shard = f"{name}/zero_pp_rank_{{}}_mp_rank_00_optim_states.pt"
@@ -175,6 +186,16 @@ def verl(n, before):
         *under(name, {**files, "data.pt": torch(n)}),
         Extra("latest_checkpointed_iteration.txt", b"%d" % n),
         *rotate(before, f"global_step_{before}/actor", f"global_step_{before}/critic"),
+    ]
+
+
+def verl_sft(n, before):
+    name = f"global_step_{n}"
+    parts = ("model", "optim", "extra_state")
+    files = {f"{part}_world_size_2_rank_{rank}.pt": torch(n) for part in parts for rank in range(2)}
+    return name, [
+        *under(name, {**files, "data.pt": torch(n)}),
+        Extra("latest_checkpointed_iteration.txt", b"%d" % n),
     ]
 
 
@@ -288,9 +309,11 @@ ORDERS = {
     torch_in_place: "torch",
     torch_numbered: "torch",
     torchtitan: "torchtitan",
+    torchtitan_staged: "torch",
     unknown_directories: "generic",
     unknown_in_place: "generic",
     verl: "verl",
+    verl_sft: "verl",
 }
 
 # The presets whose first save must rest, because no file proves that it has ended.

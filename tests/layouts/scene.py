@@ -7,8 +7,8 @@ import shutil
 from piton.config import Layout
 from piton_sidecar.disk.tree import scan
 from piton_sidecar.formats.inspector import DiskInspector
+from piton_sidecar.layouts.baseline import Baseline
 from piton_sidecar.layouts.timeline import Timeline
-from piton_sidecar.layouts.tracker import Baseline
 
 _EPOCH_NS = 1_600_000_000 * 10**9
 

@@ -7,9 +7,9 @@ import time
 import pytest
 
 from piton_sidecar.formats.inspector import DiskInspector
+from piton_sidecar.layouts.baseline import Baseline
 from piton_sidecar.layouts.history import History
 from piton_sidecar.layouts.timeline import Timeline
-from piton_sidecar.layouts.tracker import Baseline
 from tests.layouts.files import as_json, hdf5, opaque, safetensors, torch
 from tests.layouts.scene import Scene
 

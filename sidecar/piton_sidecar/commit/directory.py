@@ -14,10 +14,10 @@ from piton_sidecar.commit.index import LocalIndex
 from piton_sidecar.disk.tree import Tree
 from piton_sidecar.disk.watch import Watcher
 from piton_sidecar.formats.inspector import DiskInspector
+from piton_sidecar.layouts.baseline import Baseline
 from piton_sidecar.layouts.candidates import TrainerState
 from piton_sidecar.layouts.history import History
 from piton_sidecar.layouts.timeline import Timeline
-from piton_sidecar.layouts.tracker import Baseline
 
 
 class NotYetError(PitonError):

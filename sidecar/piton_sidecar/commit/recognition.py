@@ -12,9 +12,9 @@ from piton.transfer import Transfer
 from piton_sidecar.commit.directory import WatchedDirectory
 from piton_sidecar.commit.volume import VolumeState
 from piton_sidecar.disk.tree import FileStat, Tree
+from piton_sidecar.layouts.baseline import Baseline
 from piton_sidecar.layouts.candidates import Candidate
 from piton_sidecar.layouts.history import History
-from piton_sidecar.layouts.tracker import Baseline
 
 
 def base_of(catalog: Catalog, entry: Entry, checkpoint: Checkpoint | None) -> Listing:

@@ -1,11 +1,16 @@
-"""Which files were renamed between two listings, and what the names say about why."""
+"""Which files were renamed between two listings, and why."""
 
 from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
 from typing import Literal
 
 from piton.run.names import parents
 from piton_sidecar.disk.tree import FileStat, Tree
 from piton_sidecar.layouts import names
+from piton_sidecar.layouts.boundaries import Boundaries
+from piton_sidecar.layouts.counters import Strength
+from piton_sidecar.layouts.labels import Labeller
+from piton_sidecar.layouts.scratch import Scratch
 
 Purpose = Literal["publish", "retire"]
 """A new save gets its final name, or an old one makes way, as for model.pt.bak or ckpt.1."""
@@ -50,6 +55,39 @@ def purpose_by_name(source: str, target: str) -> Purpose | None:
     return None
 
 
-def moved_at(path: str, changed: Tree) -> float:
+def _moved_at(path: str, changed: Tree) -> float:
     """Renaming a folder sets the ctime of the folder, and not of the files in it."""
     return max(changed[p].ctime_ns for p in (path, *parents(path)) if p in changed) / 1e9
+
+
+@dataclass(frozen=True)
+class RenameReader:
+    """Tells what a rename is for, by the saves that have been seen."""
+
+    boundaries: Boundaries
+    labeller: Labeller
+    scratch: Scratch
+    now: float
+
+    def retires(self, source: str, target: str, changed: Tree) -> bool:
+        """Whether an earlier save's file was moved out of the way."""
+        save, last = self.boundaries.holder(source), self.boundaries.last
+        if self.labeller.temporary_part(source) or source in self.scratch.present:
+            return False
+        before, after = self.labeller.label(source), self.labeller.label(target)
+        if after.strength >= Strength.STEP > before.strength or self.was_growing(source):
+            return False  # Such as last.pt, which gets its step once it is written.
+        if purpose := purpose_by_name(source, target):
+            return purpose == "retire"
+        if save is None or last is None:
+            return False
+        return save is not last or self.boundaries.is_far(_moved_at(target, changed) - last.ended)
+
+    def was_growing(self, path: str) -> bool:
+        save, series = self.boundaries.holder(path), self.labeller.label(path).series
+        part = save.part_with(path, series) if save else self.boundaries.between.get(series)
+        if part is None or path not in part.files:
+            return False
+        if not part.files[path].size:  # It had just been opened, unless it is a marker.
+            return not save or not (save.complete or self.now - save.touched_at > 1)
+        return path not in part.whole

@@ -8,13 +8,14 @@ from piton.run.entry import FIXED_NAME
 from piton_sidecar.disk.tree import Tree
 from piton_sidecar.formats.contents import Inspector
 from piton_sidecar.layouts import markers, names, records
+from piton_sidecar.layouts.baseline import Baseline
 from piton_sidecar.layouts.candidates import Candidate, Problem, TrainerState
 from piton_sidecar.layouts.detection import Detector
 from piton_sidecar.layouts.history import History
 from piton_sidecar.layouts.judge import count_shares
 from piton_sidecar.layouts.saves import TICK_SECONDS, Save
 from piton_sidecar.layouts.snapshots import Snapshot, SnapshotBuilder, is_regular
-from piton_sidecar.layouts.tracker import Baseline, SaveTracker
+from piton_sidecar.layouts.tracker import SaveTracker
 
 CAVEAT = (
     "no file marks the end of a save, so a save counts as complete when it has written what those "

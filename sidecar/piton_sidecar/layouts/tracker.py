@@ -2,38 +2,25 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
 
 from piton_sidecar.disk.tree import FileStat, Tree
 from piton_sidecar.formats.contents import OPEN, Inspector
-from piton_sidecar.layouts import logged, markers, names, renames, replay
+from piton_sidecar.layouts import learning, logged, names, renames, replay
+from piton_sidecar.layouts.baseline import Baseline
 from piton_sidecar.layouts.boundaries import Boundaries
-from piton_sidecar.layouts.candidates import Candidate, Directory, TrainerState
-from piton_sidecar.layouts.counters import Strength
+from piton_sidecar.layouts.candidates import Directory, TrainerState
 from piton_sidecar.layouts.history import History, SavePattern
 from piton_sidecar.layouts.judge import SETTLE_SECONDS, Judge
 from piton_sidecar.layouts.labels import Labeller, Rank, Use
 from piton_sidecar.layouts.members import Members
 from piton_sidecar.layouts.open_logs import OpenLogs
-from piton_sidecar.layouts.patterns import pattern_of
+from piton_sidecar.layouts.renames import RenameReader
 from piton_sidecar.layouts.saves import Deletion, Part, Save, Write
 from piton_sidecar.layouts.scratch import Scratch
 from piton_sidecar.layouts.verdicts import Verdicts
 
 _SECOND_NS = 10**9
-
-
-@dataclass(frozen=True)
-class Baseline:
-    """What of the directory is in the bucket already."""
-
-    head: Candidate | None = None
-    """The run's newest checkpoint. Its files need not all be on the disk."""
-    head_id: str | None = None
-    is_stored: Callable[[str, FileStat], bool] = lambda path, stat: False
-    backfills: bool = False
-    """Saves before the head are still to be stored. Otherwise retention may have deleted them."""
 
 
 class SaveTracker:
@@ -81,25 +68,7 @@ class SaveTracker:
         labeller, head = self.labeller, baseline.head
         own = {path for path, stat in (head.files if head else {}).items() if self._has(path, stat)}
         copied = trainer == "unwatched" and replay.was_copied(files, labeller)
-
-        def place(path: str, stat: FileStat) -> tuple[object, ...]:
-            time = 0 if copied else replay.written_ns(stat)
-            return time, replay.natural_key(path, stat, labeller)
-
-        present = {path: files[path] for path in own if path in files}
-        weighty = {p: s for p, s in present.items() if labeller.rank(p, s) >= Rank.OCCASIONAL}
-        boundary = min((place(*item) for item in (weighty or present).items()), default=None)
-        earlier, later = list[str](), list[str]()
-        # A new save may share a config with the one of its name that a rollback abandoned.
-        new = {labeller.label(p).root for p, s in files.items() if _is_new_state(baseline, p, s)}
-        for path in sorted(files.keys() - own, key=lambda path: place(path, files[path])):
-            stored, root = baseline.is_stored(path, files[path]), labeller.label(path).root
-            if stored and not root:
-                continue
-            before = (stored and root not in new) or (
-                boundary and place(path, files[path]) < boundary
-            )
-            (earlier if before else later).append(path)
+        earlier, later = baseline.split_at_head(files, own, labeller, copied=copied)
         learns = not self.history.patterns
         for path in earlier:
             self._add(path, 0 if copied else replay.written_ns(files[path]), learns=learns)
@@ -156,16 +125,8 @@ class SaveTracker:
         waits += [] if self._metrics_due is None else [self._metrics_due - self.now]
         return min(waits, default=None)
 
-    def pattern(self, save: Save, pause: float | None = None) -> SavePattern:
-        files = save.candidate.files if save.candidate else {}
-        intact = save.candidate and all(self._has(*item) for item in files.items())
-        rules = self.labeller.rules
-        counted = (
-            markers.counted(save.candidate, self.directory, rules)
-            if intact and save.candidate
-            else ()
-        )
-        return pattern_of(save, counted, pause)
+    def pattern(self, save: Save) -> SavePattern:
+        return learning.pattern(save, self.judge)
 
     def rejudge(self, save: Save) -> None:
         self._unjudged.add(save)
@@ -302,36 +263,9 @@ class SaveTracker:
             self._judge(save, confirm=False)
             save.learned = True
             self._unjudged.add(save)
-            if learns and self._is_typical(save, successor):
-                self._learn(save, successor)
+            if learns:
+                learning.learn(save, successor, self.judge, watching=self.boundaries.watching)
         self._forget_old_saves()
-
-    def _is_typical(self, save: Save, successor: Save) -> bool:
-        proofs = [problem for problem in save.proofs or () if not problem.elsewhere]
-        on_disk = [path for path, stat in save.state().items() if self._has(path, stat)]
-        if self.labeller.has_marker or any(self.directory.contents(p).flaw for p in on_disk):
-            return bool(save.complete) or not proofs
-        if successor.unsure_start or self._was_seen_too_late(save, successor):
-            return False
-        return bool(save.moved_on or save.complete or not save.known)
-
-    def _was_seen_too_late(self, save: Save, successor: Save) -> bool:
-        """Its optimizer may be gone unseen. Learning from it would confirm later saves too soon."""
-        return not save.uploaded and any(
-            len(usages) > 1 or path not in successor.parts
-            for path, usages in save.usual.items()
-            if self.judge.is_overwritten(path, save)
-        )
-
-    def _learn(self, save: Save, successor: Save) -> None:
-        pause = max(0.0, successor.began - save.ended) or None
-        pattern = self.pattern(save, pause)._replace(unsure=save.unsure_start)
-        only = self.history.patterns[0] if len(self.history.patterns) == 1 else None
-        # Rotation deletes the oldest save file by file, so it may not show a whole save.
-        if only and not self.boundaries.watching and only.usage.keys() < pattern.usage.keys():
-            self.history.replace_only(pattern)
-        else:
-            self.history.add(pattern)
 
     def _forget_old_saves(self) -> None:
         if len(self.saves) % 16:
@@ -392,8 +326,13 @@ class SaveTracker:
         self, old: Mapping[str, FileStat], changed: Tree, removed: Collection[str]
     ) -> set[str]:
         """Gives the new paths of earlier saves' files. Moving those is no new save."""
-        moves = renames.find(old, changed, removed, self._was_growing)
-        retired = {path for path in moves if self._retires(moves[path], path, changed)}
+        reader = RenameReader(self.boundaries, self.labeller, self.scratch, self.now)
+        moves = renames.find(old, changed, removed, reader.was_growing)
+        retired = {
+            path
+            for path, source in moves.items()
+            if source in self.retired or reader.retires(source, path, changed)
+        }
         for path in moves.keys() - retired:
             if moves[path] in removed:
                 certain = renames.purpose_by_name(moves[path], path) == "publish"
@@ -402,32 +341,6 @@ class SaveTracker:
         for path in removed:
             self._remove(path, renamed=path in sources)
         return retired
-
-    def _retires(self, source: str, target: str, changed: Tree) -> bool:
-        save, last = self.boundaries.holder(source), self.boundaries.last
-        if source in self.retired:
-            return True
-        if self.labeller.temporary_part(source) or source in self.scratch.present:
-            return False
-        before, after = self.labeller.label(source), self.labeller.label(target)
-        if after.strength >= Strength.STEP > before.strength or self._was_growing(source):
-            return False  # Such as last.pt, which gets its step once it is written.
-        if purpose := renames.purpose_by_name(source, target):
-            return purpose == "retire"
-        if save is None or last is None:
-            return False
-        return save is not last or self.boundaries.is_far(
-            renames.moved_at(target, changed) - last.ended
-        )
-
-    def _was_growing(self, path: str) -> bool:
-        save, series = self.boundaries.holder(path), self.labeller.label(path).series
-        part = save.part_with(path, series) if save else self.boundaries.between.get(series)
-        if part is None or path not in part.files:
-            return False
-        if not part.files[path].size:  # It had just been opened, unless it is a marker.
-            return not save or not (save.complete or self.now - save.touched_at > 1)
-        return path not in part.whole
 
     def _drop_temporary(self, path: str, *, certain: bool) -> None:
         """Take a file out of its save, because it was renamed as soon as it was written."""
@@ -509,7 +422,3 @@ class SaveTracker:
         if any(self.directory.tree[path].size for path in self.unstored["temporary"]):
             idle_since = max(idle_since, self._temporary_at)
         self._verdicts.update(save, self.judge, idle_since, confirm=confirm)
-
-
-def _is_new_state(baseline: Baseline, path: str, stat: FileStat) -> bool:
-    return names.is_state(path, stat) and not baseline.is_stored(path, stat)

@@ -2,7 +2,10 @@
 
 import pytest
 
+from piton_sidecar.commit import commits
 from tests.support.runs import trainer_files
+from tests.trainers.rig import Sidecar
+from tests.trainers.script import Script, content
 from tests.trainers.story import Story, files, listed
 
 
@@ -100,3 +103,29 @@ def test_the_save_that_a_small_file_calls_the_best_by_its_number_stays():
         "model_2.pkl",
         "model_6.pkl",
     }
+
+
+@pytest.mark.parametrize("upload_seconds", [0.45, 0.6, 0.9, 1.3])
+@pytest.mark.parametrize("best", ["best.pt", "best/model.safetensors"])
+def test_a_large_best_model_is_stored_though_saves_leave_no_time_between_them(
+    best, upload_seconds, monkeypatch
+):
+    monkeypatch.setattr(commits, "WITH_A_SAVE", commits.WITH_A_SAVE._replace(size=100))
+    script = Script()
+    for n in range(1, 21):
+        script.wait(0.5)
+        script.write("last.pt", content("pt", n))
+        script.wait(0.1)
+        script.write(best, content(best.rpartition(".")[2], n))
+    sidecar, silent = Sidecar(upload_seconds=upload_seconds), []
+    sidecar.committer.commits.executor.copies_first = True
+
+    def check():
+        newest = sidecar.writer.entry.newest
+        silent.append(bool(newest) and best not in sidecar.restored() and not newest.missing)
+
+    sidecar.after_commit = check
+    sidecar.run(script.operations)
+
+    assert best in sidecar.restored()
+    assert not any(silent[1:])  # The first commit may begin before the best model is written.

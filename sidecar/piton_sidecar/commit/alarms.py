@@ -77,7 +77,7 @@ class Alarms:
         self._flawed = {
             path: (self._flawed.get(path, (now,))[0], why) for path, why in snapshot.flawed.items()
         }
-        self._side_bytes = sum(snapshot.side[path].size for path in plan.missing)
+        self._side_bytes = sum(snapshot.side[p].size for p in plan.missing if p in snapshot.side)
         self._changes = -1
         for path, why in sorted(plan.refused.items())[:1]:
             if snapshot.side.get(path) and snapshot.side[path].kind == "file":

@@ -15,7 +15,7 @@ from piton_sidecar.commit import health, placing
 from piton_sidecar.commit.alarms import Alarms
 from piton_sidecar.commit.directory import WatchedDirectory
 from piton_sidecar.commit.executor import CommitExecutor, Uploaded
-from piton_sidecar.commit.plan import BY_THEMSELVES, WITH_A_SAVE, CommitPlan, Planner
+from piton_sidecar.commit.plan import BY_THEMSELVES, WITH_A_SAVE, Budget, CommitPlan, Planner
 from piton_sidecar.commit.recognition import base_of
 from piton_sidecar.commit.volume import VolumeState
 from piton_sidecar.formats.health.shard_names import real_name
@@ -50,6 +50,8 @@ class Commits:
         self.tried_as_needed: set[Save] = set()
         self.has_bulk = False
         """The last commit left side files for a revision."""
+        self._revision_is_overdue = False
+        """A save left side files for a revision, and none has been committed since."""
         self._planner = Planner(
             directory.settings.path,
             directory.index,
@@ -75,7 +77,7 @@ class Commits:
         plan = self._planner.plan(
             self._checked(timeline.snapshot(save)),
             self._listing(base),
-            WITH_A_SAVE,
+            self._budget_beside(save),
             same_save=confirming,
             with_restless=not (confirming and save.successor),
         )
@@ -87,8 +89,15 @@ class Commits:
         listed = placing.appended(self._writer.entry.checkpoints, checkpoint, restored, labeller)
         self._commit(self._assessed(listed, checkpoint), uploaded, unconfirmed=None)
         self.unconfirmed_save, self.tried_as_needed = None, set()
+        self._revision_is_overdue |= bool(plan.missing)
         timeline.mark_stored(save, judged, checkpoint.id, head=True)
         self._announce("stored", checkpoint, plan, time.monotonic() - started)
+
+    def _budget_beside(self, save: Save) -> Budget:
+        """Saves that come as fast as they are stored would keep a best model out for ever."""
+        if self._revision_is_overdue and save.complete and not self._control.hurried:
+            return WITH_A_SAVE._replace(size=WITH_A_SAVE.size + save.complete.size)
+        return WITH_A_SAVE
 
     def add_earlier(
         self,
@@ -162,6 +171,7 @@ class Commits:
         else:
             files = SideFiles(manifest=uploaded.manifest, ids=(self._writer.last_id,))
             self._commit((), uploaded, files=files)
+        self._revision_is_overdue = False
         self.collect_garbage()
         return True
 

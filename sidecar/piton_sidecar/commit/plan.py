@@ -151,13 +151,7 @@ class Planner:
         """Gives the files whose version is not stored."""
         snapshot, before, side = plan.snapshot, plan.before, plan.side
         own = {*plan.own, *plan.send_own}
-        for path, file in before.items():
-            # What another node stored is not deleted by being absent here.
-            if file.node or not snapshot.follows_deletions:
-                side[path] = file
-        for path in snapshot.held.keys() - own:
-            if stored := before.get(path) or plan.base.own.get(path):
-                side[path] = stored
+        _carry_over(plan, own)
         # The other node may have stored a later version than the one that was restored here.
         others = {path for path, file in before.items() if file.node}
         here = {
@@ -226,6 +220,19 @@ class Planner:
             return record_of(path, stat._replace(target=target))
         plan.refused[path] = f"the link {path} leads out of {self.root}"
         return None
+
+
+def _carry_over(plan: CommitPlan, own: set[str]) -> None:
+    """Side files about which the disk tells nothing stay as they were: stored, or missing."""
+    for path, file in plan.before.items():
+        # What another node stored is not deleted by being absent here.
+        if file.node or not plan.snapshot.follows_deletions:
+            plan.side[path] = file
+    for path in plan.snapshot.held.keys() - own:
+        if stored := plan.before.get(path) or plan.base.own.get(path):
+            plan.side[path] = stored
+        elif path in plan.base.top.missing:
+            plan.missing.append(path)
 
 
 def _scattered_model(plan: CommitPlan) -> Tree:

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from piton.config import Checkpoints
 from piton.errors import ConfigError
 from piton_sidecar.runtime.resume_args import fill, locate
 from tests.support.runs import piton, save, write
@@ -54,3 +55,21 @@ def test_an_unknown_step_is_refused():
 def test_an_open_quote_is_refused(url, out):
     flags = ["--store", url, "--checkpoints", out, "--resume-args", "'a"]
     assert "no closing quotation" in piton("run", *flags, "--", "true", status=2).stderr
+
+
+@pytest.mark.parametrize("typo", ["{pth}", "{PATH}/last.pt", "{ path }", "{path", "--at={stpe}"])
+def test_a_misspelt_field_is_refused_at_the_first_start(url, out, typo):
+    flags = ["--store", url, "--checkpoints", out, f"--resume-args='{typo}'"]
+    assert "would not be filled in" in piton("run", *flags, "--", "true", status=2).stderr
+
+
+def test_the_trainers_own_braces_are_accepted():
+    arguments = ["{epoch}-{step}.ckpt", "${PATH}", "${paths}/x", "{path: 1}", '{"path": 1}']
+    assert Checkpoints(path="/out", resume_args=arguments).resume_args == arguments
+
+
+def test_a_name_that_the_checkpoint_lacks_is_warned_of(url, out):
+    save(out, 20)
+    flags = ["--store", url, "--checkpoints", out, "--resume-args", "{path}/lats.pt"]
+    piton("push", out, url)
+    assert "no file named lats.pt" in piton("run", *flags, "--", "true").stderr

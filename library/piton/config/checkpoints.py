@@ -1,5 +1,6 @@
 """What to do with the checkpoint directory."""
 
+import difflib
 import itertools
 import posixpath
 import re
@@ -108,6 +109,16 @@ class Checkpoints(Settings):
 
     include: list[Annotated[str, Field(min_length=1, max_length=256)]] = Field([], max_length=64)
     """For followers: globs that select the files to receive. Empty selects all."""
+
+    @field_validator("resume_args")
+    @classmethod
+    def _no_misspelt_field(cls, arguments: list[str]) -> list[str]:
+        """It would show only after the first crash, as a start from zero. Other braces may stay."""
+        for found in re.finditer(r"(?<!\$)\{\s*(\w+)\s*(\}|/|$)", "\n".join(arguments), re.M):
+            meant = difflib.get_close_matches(found[1].lower(), ["path", "step"], cutoff=0.7)
+            if meant and found[0] != f"{{{meant[0]}}}":
+                raise ValueError(f"{found[0]!r} would not be filled in; write {{{meant[0]}}}")
+        return arguments
 
 
 def shell_swallows_arguments(command: Sequence[str]) -> str | None:

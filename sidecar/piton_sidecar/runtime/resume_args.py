@@ -1,5 +1,6 @@
 """The arguments that tell a trainer to resume."""
 
+import logging
 import posixpath
 import re
 from collections.abc import Callable, Sequence
@@ -10,6 +11,8 @@ from piton.config import Checkpoints
 from piton.errors import ConfigError
 from piton_sidecar.disk.tree import scan
 
+log = logging.getLogger("piton")
+
 _FIELD = re.compile(r"\{step\}|\{path\}(?:/(?P<name>[^,'\"{}]+))?")
 
 
@@ -19,6 +22,8 @@ def for_start(
     """`path` is the restored checkpoint. A fresh start gets no arguments."""
     if path is None:
         return []
+    # Not the whole arguments, which may hold a secret.
+    log.info("adding the resume arguments, in which {path} is %s", path)
     find = partial(locate, path=path, root=settings.path, local_root=local_root)
     return fill(settings.resume_args, path, step, find)
 
@@ -54,4 +59,6 @@ def locate(name: str, path: str, root: str, local_root: Path) -> str:
     inside = f"{folder}/" if folder else ""
     found = [each for each in tree if each.startswith(inside) and f"/{each}".endswith(f"/{name}")]
     best = max(found, key=lambda p: (p == inside + name, tree[p].mtime_ns, p), default=None)
+    if best is None:
+        log.warning("%s has no file named %s; check the name in the resume arguments", path, name)
     return posixpath.normpath(posixpath.join(root, best or inside + name))

@@ -32,7 +32,7 @@ _REMEDIES = {
     "InvalidAccessKeyId": "check AWS_ACCESS_KEY_ID and the endpoint",
     "NoSuchBucket": "create the bucket, or correct the URL or the endpoint",
     "RequestTimeTooSkewed": "set this machine's clock",
-    "SignatureDoesNotMatch": "check AWS_SECRET_ACCESS_KEY",
+    "SignatureDoesNotMatch": "check AWS_SECRET_ACCESS_KEY, or the profile's secret key",
     "": "check that the endpoint is the S3 API of the server, with the right scheme and port",
 } | dict.fromkeys(_STALE_CREDENTIALS, "renew the credentials")
 

@@ -5,7 +5,6 @@ import pytest
 from piton_sidecar.commit import commits
 from tests.support.runs import trainer_files
 from tests.trainers.rig import Sidecar
-from tests.trainers.script import Script, content
 from tests.trainers.story import Story, files, listed
 
 
@@ -111,12 +110,9 @@ def test_a_large_best_model_is_stored_though_saves_leave_no_time_between_them(
     best, upload_seconds, monkeypatch
 ):
     monkeypatch.setattr(commits, "WITH_A_SAVE", commits.WITH_A_SAVE._replace(size=100))
-    script = Script()
+    story = Story()
     for n in range(1, 21):
-        script.wait(0.5)
-        script.write("last.pt", content("pt", n))
-        script.wait(0.1)
-        script.write(best, content(best.rpartition(".")[2], n))
+        story.save(n, "last.pt", pause=0.5).save(n, best, pause=0.1)
     sidecar, silent = Sidecar(upload_seconds=upload_seconds), []
     sidecar.committer.commits.executor.copies_first = True
 
@@ -125,7 +121,7 @@ def test_a_large_best_model_is_stored_though_saves_leave_no_time_between_them(
         silent.append(bool(newest) and best not in sidecar.restored() and not newest.missing)
 
     sidecar.after_commit = check
-    sidecar.run(script.operations)
+    sidecar.run(story.operations)
 
     assert best in sidecar.restored()
     assert not any(silent[1:])  # The first commit may begin before the best model is written.
